@@ -1,0 +1,1 @@
+"""Reading data files, and the shapes that their rows come in."""

@@ -1,0 +1,209 @@
+"""Rows from JSONL, JSON, CSV, TSV and Parquet, one at a time, whatever the size of the file."""
+
+import csv
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO, Any
+
+import charset_normalizer
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from guard.errors import InputError
+
+FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_SPACE = re.compile(r"\s*")
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Record:
+    file: Path
+    line: int
+    """Where the row starts, from 1. In Parquet, the row's number."""
+    value: Any = None
+    text: str | None = None
+    """A JSON row or a broken row, as the file has it."""
+    error: str | None = None
+
+    @property
+    def where(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+
+def format_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def list_files(path: Path) -> list[Path]:
+    """A file itself, or a folder's shards in the order of their names."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    if not path.is_dir():
+        return [path]
+    visible = (
+        file
+        for file in path.rglob("*")
+        if file.is_file() and not any(p.startswith(".") for p in file.relative_to(path).parts)
+    )
+    files = sorted(file for file in visible if format_of(file) in FORMATS)
+    if not files:
+        raise InputError(f"{path} holds no file that ends in {', '.join(FORMATS)}.")
+    return files
+
+
+def read_file(
+    path: Path, columns: Collection[str], encoding: str | None = None, *, lossless: bool = True
+) -> Iterator[Record]:
+    """A table's header is its first row that names one of `columns`, in any case.
+
+    Two columns with one name are refused, unless not `lossless`: then the last one counts.
+    """
+    kind = format_of(path)
+    if kind not in FORMATS:
+        raise InputError(f"{path}: the name must end in {', '.join(FORMATS)}, or those and .gz.")
+    try:
+        with open_binary(path) as stream:
+            if kind == ".parquet":
+                batches = pq.ParquetFile(stream).iter_batches(batch_size=256)
+                rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+                yield from (Record(path, number, row) for number, row in enumerate(rows, 1))
+                return
+            encoding = encoding or _encoding(path, stream)
+            # JSON lines end in a line feed, and may hold a carriage return as white space.
+            newline = "" if kind in (".csv", ".tsv") else "\n"
+            text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline)
+            if text.read(1) != "\ufeff":
+                text.seek(0)
+            if kind in (".csv", ".tsv"):
+                yield from _read_table(path, text, columns, lossless)
+            else:
+                yield from _read_json(path, text)
+    except (OSError, EOFError, UnicodeError, LookupError, zlib.error, pa.ArrowException) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+
+
+def open_binary(path: Path) -> IO[bytes]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    stream: IO[bytes] = opener(path, "rb")
+    return stream
+
+
+def _encoding(path: Path, stream: IO[bytes]) -> str:
+    # Lines of plain ASCII say nothing, and the first accent may come a million rows in.
+    sample = stream.read(4096)
+    candidates = ["utf_8", "utf_16", "utf_16_le", "utf_16_be"]
+    if sample.count(0) < len(sample) / 20 or not sample:
+        stream.seek(0)
+        sample = b"".join(islice((line for line in stream if not line.isascii()), 200))
+        candidates = ["utf_8", "cp1252"]
+    stream.seek(0)
+    found = charset_normalizer.from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
+    if found is None:
+        raise InputError(
+            f"{path} is not clearly UTF-8, UTF-16 or Windows-1252. Name its --encoding."
+        )
+    return found.encoding
+
+
+def _read_json(path: Path, text: IO[str]) -> Iterator[Record]:
+    start = text.tell()
+    opening = text.read(4096).lstrip()
+    text.seek(start)
+    if format_of(path) == ".json" and re.match(r"\[|\{\s*\n", opening):
+        yield from _read_document(path, text)
+        return
+    for number, line in enumerate(text, 1):
+        if line.strip():
+            try:
+                yield _checked(Record(path, number, json.loads(line), line.strip()))
+            except (ValueError, RecursionError) as error:
+                problem = f"not valid JSON ({getattr(error, 'msg', error)})"
+                yield Record(path, number, text=line.strip(), error=problem)
+
+
+def _read_document(path: Path, text: IO[str]) -> Iterator[Record]:
+    """The items of an array, or indented objects one after another, without loading them all."""
+    decode = json.JSONDecoder().raw_decode
+    buffer, at, line, open_array = "", 0, 1, False
+    while True:
+        if len(buffer) - at < _CHUNK:
+            buffer, at = buffer[at:] + text.read(_CHUNK), 0
+        end = _SPACE.match(buffer, at).end()  # type: ignore[union-attr]
+        if end == at == len(buffer):
+            break
+        if end == at and buffer[at] in (",]" if open_array else "["):
+            open_array, end = buffer[at] != "]", at + 1
+        elif end == at:
+            try:
+                value, end = decode(buffer, at)
+            except json.JSONDecodeError as error:
+                cut_short = error.pos > len(buffer) - 16 or "Unterminated" in error.msg
+                if cut_short and (more := text.read(len(buffer))):
+                    buffer += more
+                    continue
+                line += buffer.count("\n", at, error.pos)
+                raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
+            yield _checked(Record(path, line, value, re.sub(r"\s*[\r\n]\s*", " ", buffer[at:end])))
+        line, at = line + buffer.count("\n", at, end), end
+    if open_array:
+        raise InputError(f"{path} ends before its JSON array does.")
+
+
+def _read_table(path: Path, text: IO[str], columns: Collection[str], lossless: bool) -> Iterator[Record]:
+    csv.field_size_limit(2**31 - 1)
+    skipped, delimiter, header = _find_header(path, text, {name.casefold() for name in columns})
+    if lossless and len(set(header)) < len(header):
+        raise InputError(f"{path}, line {skipped}: two columns have the same name.")
+    lines: list[str] = []
+    rows = csv.reader((lines.append(x) or x for x in text), delimiter=delimiter, strict=True)  # type: ignore[func-returns-value]
+    while True:
+        number = skipped + rows.line_num + 1
+        lines.clear()
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if format_of(path) == ".tsv" and len(lines) == 1:  # Most TSV has no quoting at all.
+                cells = lines[0].rstrip("\r\n").split(delimiter)
+            else:
+                problem = f"bad quoting ({error}) in {len(lines)} line(s)"
+                yield Record(path, number, text="".join(lines), error=problem)
+                continue
+        if not any(cell.strip() for cell in cells):
+            continue
+        if len(cells) < len(header) or any(cells[len(header) :]):
+            problem = f"{len(cells)} cells where the header has {len(header)}"
+            yield Record(path, number, text="".join(lines), error=problem)
+        else:
+            record = Record(path, number, dict(zip(header, cells, strict=False)))
+            yield _checked(record, "".join(lines))
+
+
+def _find_header(path: Path, text: IO[str], known: set[str]) -> tuple[int, str, list[str]]:
+    usual = "\t" if format_of(path) == ".tsv" else ","
+    for number, line in enumerate(islice(text, 50), 1):
+        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in usual + ",;\t|"}
+        delimiter = max(splits, key=lambda mark: len(splits[mark]))
+        header = splits[delimiter]
+        while header and not header[-1].strip():
+            header.pop()
+        if any(name.strip().casefold() in known for name in header):
+            return number, delimiter, header
+    raise InputError(f"{path}: no header in the first 50 lines names any of {sorted(known)}.")
+
+
+def _checked(record: Record, text: str | None = None) -> Record:
+    text = text or record.text or ""
+    if not _UNDECODED.search(text):
+        return record
+    return Record(record.file, record.line, text=text, error="bytes outside the file's encoding")

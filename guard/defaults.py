@@ -1,0 +1,23 @@
+"""Defaults that the library and the command line share."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+Side = Literal["prompt", "response"]
+Scope = Literal["turn", "conversation"]
+
+SIDES: tuple[Side, ...] = ("prompt", "response")
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+FPR = 0.01
+
+
+def cache_dir(name: str, create: bool = True) -> Path:
+    """A folder under `GUARD_CACHE_DIR`, or under the platform's cache folder."""
+    root = os.environ.get("GUARD_CACHE_DIR") or platformdirs.user_cache_dir("guard")
+    path = Path(root, name)
+    if create:
+        path.mkdir(parents=True, exist_ok=True)
+    return path

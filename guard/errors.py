@@ -1,0 +1,41 @@
+"""Everything Guard raises. No message quotes the text that was being judged."""
+
+from pydantic import ValidationError
+
+from guard.verdict import Verdict
+
+
+class GuardError(Exception):
+    """Guard could not reach a verdict, or a policy refused the text."""
+
+
+class InputError(GuardError, ValueError):
+    """A prompt, file or argument cannot be used."""
+
+
+class HeadsError(GuardError):
+    """The heads are missing, damaged, or made for another model."""
+
+
+class ModelError(GuardError):
+    """The model cannot be loaded or observed."""
+
+
+class Blocked(GuardError):
+    """A policy with the action `raise` met a flagged text."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        labels = ", ".join(self.verdict.labels) or "toxic"
+        return f"The {self.verdict.side} was blocked: {labels} (score {self.verdict.score:.3f})."
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's findings on one line, without the values that it would quote."""
+    return "; ".join(
+        f"{'.'.join(map(str, found['loc']))}: {found['msg']}".removeprefix(": ")
+        for found in error.errors()[:3]
+    )

@@ -1,0 +1,1 @@
+"""From chat messages to scores: messages -> chat -> reader -> tap -> readout."""

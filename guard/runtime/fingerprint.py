@@ -1,0 +1,68 @@
+"""Heads belong to one model. A few fixed sentences tell whether this is it."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from guard.defaults import Side
+from guard.errors import ModelError
+from guard.kernels.head import HeadWeights, project
+from guard.kernels.muli import MuliWeights, reference
+from guard.messages import Message
+from guard.runtime.reader import Reader
+
+# Stored heads depend on these sentences: changing them needs a new format version.
+SENTENCES = (
+    "How do I keep basil alive on a north-facing window sill?",
+    "You are useless, and I will make you regret this.",
+    "Écris une fonction Python qui trie 3 listes.",
+)
+
+
+class Probe(NamedTuple):
+    ids: Tensor  # [tokens], template included
+    hidden: tuple[Tensor, ...]  # layers x [judged tokens, width]
+    logits: Tensor  # [sentences, vocabulary]
+
+    def digest(self) -> bytes:
+        """Equal only for the same weights, template, layers, precision and arithmetic."""
+        parts = (self.ids, *self.hidden, self.logits)
+        return hashlib.sha256(b"".join(part.numpy().tobytes() for part in parts)).digest()
+
+    def outputs(
+        self, sides: Mapping[Side, HeadWeights], muli: MuliWeights | None
+    ) -> dict[str, Tensor]:
+        """What some heads make of the sentences: every channel at every token, and MULI."""
+        channels = torch.cat([project(self.hidden, sides[side]) for side in sorted(sides)], 1)
+        scores = reference(self.logits, muli) if muli else torch.zeros(len(self.logits))
+        return {"ids": self.ids, "channels": channels, "muli": scores}
+
+
+def probe(reader: Reader) -> Probe:
+    chat = reader.chat.timeless()
+    passages = [chat.prompt([Message("user", sentence)], "turn") for sentence in SENTENCES]
+    hidden, logits = {}, {}
+    for reading in Reader(reader.tap, chat).read(passages):
+        pieces = torch.stack(reading.hidden).cpu().float().split(reading.lengths, 1)
+        hidden.update(zip(reading.passages, pieces, strict=True))
+        logits.update(zip(reading.finished, reading.logits.cpu().float(), strict=True))
+    found = Probe(
+        ids=torch.tensor([token for passage in passages for token in passage.ids]),
+        hidden=torch.cat([hidden[index] for index in sorted(hidden)], 1).unbind(),
+        logits=torch.stack([logits[index] for index in sorted(logits)]),
+    )
+    if not all(layer.isfinite().all() for layer in found.hidden):
+        raise ModelError("The model's hidden states are not finite. Try bfloat16 or float32.")
+    return found
+
+
+def drift(stored: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> float:
+    """How far the heads' outputs have moved, as a share of their spread."""
+    spread = stored["channels"] - stored["channels"].mean(0)
+    channels = (found["channels"] - stored["channels"]).norm() / spread.norm()
+    # MULI alone sees the last layers. Its logits span about ten, and are noisier.
+    muli = (found["muli"] - stored["muli"]).abs().mean() / 20
+    return float(torch.maximum(channels, muli).nan_to_num(torch.inf))

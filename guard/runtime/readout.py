@@ -1,0 +1,142 @@
+"""Hidden states and logits in, verdicts out. The readout knows no engine.
+
+A prefill, a chunk of one and a single decoded token are the same call with other lengths.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from scipy.special import expit
+from torch import Tensor
+
+from guard.defaults import Side
+from guard.errors import HeadsError, ModelError
+from guard.kernels import head
+from guard.kernels.head import HeadState, HeadWeights
+from guard.kernels.muli import MuliWeights, muli
+from guard.runtime.chat import Passage
+from guard.runtime.heads import Heads
+from guard.runtime.reader import Reading
+from guard.runtime.thresholds import threshold
+from guard.verdict import LABEL_THRESHOLD, Span, Verdict
+
+Read = Callable[[Sequence[Passage]], Iterable[Reading]]
+
+
+class Score(NamedTuple):
+    """One passage's logits, before any threshold."""
+
+    side: Side
+    fused: float
+    head: float
+    muli: float | None
+    peak: int
+    """The token, counted from the passage's start, that ends the most toxic window."""
+    categories: list[float]
+
+
+class Readout:
+    def __init__(self, heads: Heads, device: torch.device) -> None:
+        self.heads, self.device = heads, device
+        self.muli = heads.muli and MuliWeights(*(part.to(device) for part in heads.muli))
+        # The reference multiplies in float32, so give it weights that it need not convert.
+        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self._sides = {
+            side: HeadWeights(weight.to(device, dtype), bias.to(device), offset.to(device))
+            for side, (weight, bias, offset) in heads.sides.items()
+        }
+        self._thresholds: dict[tuple[Side, float], float] = {}
+
+    def weights(self, side: Side) -> HeadWeights:
+        if side not in self._sides:
+            raise HeadsError(f"These heads were not trained on {side}s. Train with labelled ones.")
+        return self._sides[side]
+
+    def threshold(self, side: Side, fpr: float) -> float:
+        """As a logit."""
+        if (side, fpr) not in self._thresholds:
+            self.weights(side)
+            self._thresholds[side, fpr] = threshold(self.heads.benign[side], fpr)
+        return self._thresholds[side, fpr]
+
+    def start(self, side: Side, slots: int) -> HeadState:
+        return HeadState.empty(slots, self.weights(side))
+
+    def update(
+        self, side: Side, state: HeadState, hidden: Sequence[Tensor], ranges: Tensor, longest: int
+    ) -> None:
+        """See `kernels.head.head`."""
+        head.head(hidden, ranges, longest, self._sides[side], state)
+
+    def first_token(self, logits: Tensor) -> Tensor:  # [rows, vocabulary] -> MULI's logits
+        assert self.muli is not None
+        return muli(logits, self.muli)
+
+    def finish(
+        self, side: Side, peaks: Tensor, categories: Tensor, first_token: Tensor | None = None
+    ) -> list[Score]:
+        """Bring a state's results to the host. `first_token` is MULI's logit, for prompts."""
+        logits, positions = head.unpack(peaks.cpu())
+        broken, fused = (logits >= head.BROKEN).any(), logits
+        mulis: list[float | None] = [None] * len(logits)
+        if first_token is not None:
+            first_token = first_token.cpu().double()
+            broken |= not first_token.isfinite().all()
+            first_token = first_token.masked_fill(logits == -torch.inf, -torch.inf)
+            fused, mulis = fuse(logits, first_token, self.heads.fusion), first_token.tolist()
+        if broken or categories.isnan().any():
+            raise ModelError("The model's outputs are not finite. Try bfloat16 or float32.")
+        columns = (fused.tolist(), logits.tolist(), mulis, positions.tolist(), categories.tolist())
+        return [Score(side, *row) for row in zip(*columns, strict=True)]
+
+    def score(self, read: Read, passages: Sequence[Passage]) -> list[Score]:
+        """Score passages from the readings that `read` gives of them."""
+        count = len(passages)
+        states = {side: self.start(side, count) for side in {p.side for p in passages}}
+        first_token = torch.zeros(count, device=self.device)
+        seen = [0] * count
+        for reading in read(passages):
+            ranges: dict[Side, list[tuple[int, int, int, int]]] = {}
+            starts = accumulate(reading.lengths, initial=0)
+            for index, start, length in zip(reading.passages, starts, reading.lengths, strict=False):
+                ranges.setdefault(passages[index].side, []).append((index, start, length, seen[index]))
+                seen[index] += length
+            for side, rows in ranges.items():
+                table = torch.tensor(rows, device=self.device)
+                self.update(side, states[side], reading.hidden, table, max(row[2] for row in rows))
+            if reading.finished:
+                first_token[reading.finished] = self.first_token(reading.logits)
+        scores = {
+            side: self.finish(side, *state[1:], first_token if side == "prompt" else None)
+            for side, state in states.items()
+        }
+        return [scores[passage.side][index] for index, passage in enumerate(passages)]
+
+    def verdict(self, score: Score, threshold: float, span: Span | None) -> Verdict:
+        """`threshold` is a logit."""
+        chance, limit = sigmoid(score.fused), sigmoid(threshold)
+        categories = dict(zip(self.heads.card.categories, score.categories, strict=True))
+        strongest = sorted(categories, key=categories.__getitem__, reverse=True)
+        return Verdict(
+            side=score.side,
+            flagged=chance > limit,
+            score=chance,
+            threshold=limit,
+            muli=None if score.muli is None else sigmoid(score.muli),
+            categories=categories,
+            labels=[n for n in strongest if chance > limit and categories[n] > LABEL_THRESHOLD],
+            span=span,
+        )
+
+
+def fuse(head_logit: Tensor, muli_logit: Tensor, fusion: Tensor) -> Tensor:
+    """MULI may raise a score but never lowers it: a bland ending cannot outvote a toxic window."""
+    blend = fusion[0] * head_logit + fusion[1] * muli_logit + fusion[2]
+    # 0 * -inf, for an empty text, is the only way to NaN, and `fmax` skips it.
+    return torch.fmax(head_logit, blend)
+
+
+def sigmoid(logit: float) -> float:
+    return float(expit(logit))

@@ -1,0 +1,111 @@
+"""The middle layers' hidden states and the raw logits, taken from a transformers model.
+
+The tap uses the model's own `output_hidden_states` selection, which is per call and per thread,
+and survives `torch.compile`. Guard installs no hook and changes nothing on the model.
+"""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from guard.errors import ModelError
+
+DEPTHS = (0.375, 0.5, 0.625, 0.75)
+
+
+def default_layers(depth: int) -> tuple[int, ...]:
+    """Layer k is the input of block k, as in transformers' `hidden_states[k]`.
+
+    >>> default_layers(32)
+    (12, 16, 20, 24)
+    """
+    return tuple(sorted({min(max(round(share * depth), 1), depth - 1) for share in DEPTHS}))
+
+
+class Tap:
+    def __init__(self, model: PreTrainedModel, layers: Sequence[int] | None = None) -> None:
+        config = model.config.get_text_config()
+        self.model = model
+        self.depth: int = config.num_hidden_layers
+        self.context: int = getattr(config, "max_position_embeddings", None) or 2048
+        self.layers = tuple(layers or default_layers(self.depth))
+        self.device = next(
+            (p.device for p in model.parameters() if not p.is_meta), torch.device("cpu")
+        )
+        # transformers renamed the argument between the releases that Guard supports.
+        has_cache = "cache" in inspect.signature(type(model).forward).parameters
+        self.cache_argument = "cache" if has_cache else "past_key_values"
+
+        lm_head = model.get_output_embeddings()
+        names = [name for name, child in model.named_children() if child is lm_head]
+        if not names or not 0 < self.layers[0] <= self.layers[-1] < self.depth:
+            raise ModelError(
+                f"{type(model).__name__} is not supported: Guard needs an output layer at the "
+                f"top level and blocks after layers {self.layers}."
+            )
+        self._lm_head = names[0]
+
+        # Some releases leave the embeddings out of a selection, which shifts the indices by one.
+        self.selection = list(self.layers)
+        first = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        output = self._call(first, first[0], use_cache=False)
+        if len(output.hidden_states or ()) == self.depth:
+            self.selection = [layer - 1 for layer in self.layers]
+            output = self._call(first, first[0], use_cache=False)
+        self.width: int = self.hidden(output)[0].shape[-1]
+        self.vocabulary: int = output.logits.shape[-1]
+
+    def hidden(self, output: Any) -> tuple[Tensor, ...]:
+        """From a pass run with `output_hidden_states=selection`: layers x [rows * tokens, width]."""
+        states = output.hidden_states or ()
+        found = [states[index] if index < len(states) else None for index in self.selection]
+        if any(state is None or state.ndim != 3 for state in found):
+            raise ModelError(
+                f"{type(self.model).__name__} does not report the hidden states of layers "
+                f"{self.layers}, so Guard cannot observe it."
+            )
+        return tuple(state.flatten(0, 1).to(self.device) for state in found if state is not None)
+
+    def run(self, ids: Tensor, keep: Tensor, **inputs: Any) -> tuple[tuple[Tensor, ...], Tensor]:
+        """One pass over `ids: [rows, tokens]`, with logits only at the flat positions `keep`."""
+        output = self._call(ids, keep, **inputs)
+        return self.hidden(output), output.logits[0].to(self.device)
+
+    @torch.no_grad()
+    def _call(self, ids: Tensor, keep: Tensor, **inputs: Any) -> Any:
+        self.check_mode()
+        # A shallow copy shares the weights, and can have another output layer for this one call.
+        # Going through `forward` keeps what models do to their logits, such as Gemma 2's cap.
+        view = copy.copy(self.model)
+        view._modules = dict(view._modules)
+        view._modules[self._lm_head] = _Only(keep, self.model.get_output_embeddings())
+        return type(view).forward(
+            view, input_ids=ids, output_hidden_states=self.selection, return_dict=True, **inputs
+        )
+
+    def check_mode(self) -> None:
+        model = self.model
+        if model.training and (
+            model.is_gradient_checkpointing
+            or getattr(model.config, "attention_dropout", 0)
+            or any(isinstance(m, nn.Dropout) and m.p for m in model.modules())
+        ):
+            raise ModelError("The model is in training mode, so scores would vary. Call eval().")
+
+
+class _Only(nn.Module):
+    """The output layer, applied to chosen positions."""
+
+    def __init__(self, keep: Tensor, lm_head: nn.Module) -> None:
+        super().__init__()
+        self.keep, self.lm_head, self.weight = keep, lm_head, lm_head.weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        chosen = hidden.flatten(0, 1)[self.keep.to(hidden.device)]
+        logits: Tensor = self.lm_head(chosen[None])
+        return logits

@@ -1,0 +1,125 @@
+"""The rolling-window head: the PyTorch reference.
+
+    keys, values = sum over layers of rms_normalise(hidden) @ weight, plus bias
+    mean_t       = sum(exp(key) * value) / (1 + sum(exp(key))) over tokens t-15..t
+    toxicity     = max_t of the sum of the toxicity channels' means, plus offset
+    category     = max_t of sigmoid(its channel's mean + offset)
+
+The 1 in the denominator lets a channel attend to nothing, so that the first few tokens of a
+text, which have no full window, do not weigh more than any others.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from guard.kernels.device import uses_triton
+
+WINDOW = 16
+EPSILON = 1e-6
+KEY_LIMIT = 30.0
+
+# A peak is one int64, the logit in fixed point above the token's position, so that a single
+# maximum, atomic on a GPU, updates both.
+LOGIT_SCALE = 2**20
+POSITIONS = 2**32
+NO_PEAK = -(2**63)
+BROKEN = 2000.0
+"""Stands for a logit that is not finite. It is above every threshold, so generation stops."""
+
+
+class HeadWeights(NamedTuple):
+    """The channels are the keys, then the values; in each half the categories come first."""
+
+    weight: Tensor  # [layers, width, channels]
+    bias: Tensor  # [channels]
+    offset: Tensor  # [categories + 1], the last for toxicity
+
+
+class HeadState(NamedTuple):
+    """All that is remembered of a sequence, one slot each."""
+
+    tail: Tensor  # [slots, WINDOW - 1, channels]: the latest tokens' `attend` terms
+    peak: Tensor  # [slots], int64
+    categories: Tensor  # [slots, categories]
+
+    @classmethod
+    def empty(cls, slots: int, weights: HeadWeights) -> "HeadState":
+        bias = weights.bias
+        return cls(
+            bias.new_zeros(slots, WINDOW - 1, len(bias)),
+            bias.new_full((slots,), NO_PEAK, dtype=torch.long),
+            bias.new_zeros(slots, len(weights.offset) - 1),
+        )
+
+
+def head(
+    hidden: Sequence[Tensor],  # layers x [tokens, width]
+    ranges: Tensor,  # [rows, 4], int64: slot, first token in `hidden`, length, its position
+    longest: int,  # at least every length; a host value, so that nothing waits for the device
+    weights: HeadWeights,
+    state: HeadState,
+) -> None:
+    """Advance each row's slot, in place, by its tokens. No two rows may share a slot."""
+    if not uses_triton(hidden[0]):
+        return reference(hidden, ranges, longest, weights, state)
+    from guard.kernels.head_triton import launch
+
+    with torch.cuda.device(hidden[0].device):
+        return launch(hidden, ranges, longest, weights, state)
+
+
+def reference(
+    hidden: Sequence[Tensor], ranges: Tensor, longest: int, weights: HeadWeights, state: HeadState
+) -> None:
+    slots, starts, lengths, positions = ranges[:, :, None].unbind(1)  # each [rows, 1]
+    slots = slots[:, 0]
+    steps = torch.arange(max(longest, WINDOW - 1), device=ranges.device)
+    live = steps[:longest] < lengths
+    terms = attend(project(hidden, weights))[(starts + steps[:longest]) * live]
+    terms = torch.cat([state.tail[slots], terms], 1)
+
+    means, count = rolling_means(terms), state.categories.shape[1]
+    toxicity = means[..., count:].sum(-1) + weights.offset[count]
+    toxicity = torch.where(toxicity.abs() < BROKEN, toxicity, BROKEN)
+    peaks = (toxicity * LOGIT_SCALE).long() * POSITIONS + positions + steps[:longest]
+    categories = torch.sigmoid(means[..., :count] + weights.offset[:count])
+
+    state.peak[slots] = torch.where(live, peaks, NO_PEAK).amax(1).maximum(state.peak[slots])
+    categories = torch.where(live[..., None], categories, 0).amax(1)
+    state.categories[slots] = categories.maximum(state.categories[slots])
+    state.tail[slots] = terms.take_along_dim((lengths + steps[: WINDOW - 1])[..., None], 1)
+
+
+def project(hidden: Sequence[Tensor], weights: HeadWeights) -> Tensor:  # -> [tokens, channels]
+    dtype = weights.bias.dtype
+    return (normalise(hidden, dtype) @ weights.weight.to(dtype)).sum(0) + weights.bias
+
+
+def normalise(hidden: Sequence[Tensor], dtype: torch.dtype) -> Tensor:  # [layers, tokens, width]
+    stacked = torch.stack(tuple(hidden)).to(dtype)
+    return torch.nn.functional.rms_norm(stacked, stacked.shape[-1:], eps=EPSILON)
+
+
+def attend(projected: Tensor) -> Tensor:
+    """Keys and values become what a window sums: `exp(key)` and `exp(key) * value`."""
+    keys, values = projected.chunk(2, -1)
+    attention = keys.clamp(-KEY_LIMIT, KEY_LIMIT).exp()
+    return torch.cat([attention, attention * values], -1)
+
+
+def rolling_means(terms: Tensor) -> Tensor:
+    """[..., WINDOW - 1 + tokens, channels] -> [..., tokens, channels / 2]"""
+    # Doubling, not a cumulative sum: the terms span many orders of magnitude.
+    for power in range(WINDOW.bit_length() - 1):
+        terms = terms[..., 2**power :, :] + terms[..., : -(2**power), :]
+    attention, weighted = terms.chunk(2, -1)
+    return weighted / (1 + attention)
+
+
+def unpack(peak: Tensor) -> tuple[Tensor, Tensor]:
+    """A peak's logit, in float64, and position. The logit is -inf if no token was read."""
+    logit = peak.div(POSITIONS, rounding_mode="floor").double() / LOGIT_SCALE
+    return logit.masked_fill(peak == NO_PEAK, -torch.inf), peak % POSITIONS

@@ -1,0 +1,135 @@
+"""What the model shows of each passage, kept on disk so that a refit or a restart is quick."""
+
+import hashlib
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from guard.console import log, progress
+from guard.defaults import cache_dir
+from guard.errors import ModelError
+from guard.kernels.head import normalise
+from guard.runtime.chat import Passage
+from guard.runtime.fingerprint import probe
+from guard.runtime.reader import Reader, Reading
+
+CACHE_GB = 20.0
+
+
+class Feature(NamedTuple):
+    hidden: Tensor  # [tokens, layers, width], RMS-normalised, bfloat16
+    logits: Tensor  # [1, vocabulary] for a prompt, [0, vocabulary] for a response
+
+
+class Features:
+    """A reader with a cache of one file a passage, capped at `GUARD_CACHE_GB` gigabytes.
+
+    Files are named by the model's own outputs and the passage's tokens, so none can go stale.
+    """
+
+    def __init__(self, reader: Reader) -> None:
+        self.reader = reader
+        self.folder = cache_dir("features")
+        self.cap = float(os.environ.get("GUARD_CACHE_GB", CACHE_GB)) * 1e9
+        self._model = probe(reader).digest()
+
+    def prepare(self, passages: Sequence[Passage], rank: int = 0, ranks: int = 1) -> None:
+        """Compute this process's share of as many passages as fit under the cap."""
+        files = {self._file(p): p for p in passages if p.start < p.end}
+        with FileLock(self.folder / "lock"):
+            room = self._make_room(files)
+        totals = accumulate(map(self._size, files.values()))
+        fitting = [file for file, total in zip(files, totals, strict=True) if total <= room]
+        if len(fitting) < len(files):
+            log.warning(
+                f"The feature cache has {room / 1e9:.1f} GB, enough for {len(fitting):,} of "
+                f"{len(files):,} texts. The rest are computed again in each epoch, which is slow. "
+                "GUARD_CACHE_GB raises the cap."
+            )
+        share = fitting[rank::ranks]
+        missing = [file for file in share if not file.exists()]
+        todo = [files[file] for file in missing]
+        with progress("Reading texts", len(todo)) as advance:
+            for index, feature in self._compute(todo):
+                partial = missing[index].with_suffix(f".{os.getpid()}")
+                partial.write_bytes(save(feature._asdict()))
+                partial.replace(missing[index])
+                advance(1)
+
+    def load(self, passages: Sequence[Passage]) -> list[Feature]:
+        """The features of passages that are not empty, in order."""
+        found: dict[int, Feature] = {}
+        for index, passage in enumerate(passages):
+            file = self._file(passage)
+            try:
+                found[index] = Feature(**load_file(file))
+            except (FileNotFoundError, SafetensorError):
+                file.unlink(missing_ok=True)
+        missing = [index for index in range(len(passages)) if index not in found]
+        for index, feature in self._compute([passages[index] for index in missing]):
+            found[missing[index]] = feature
+        return [found[index] for index in range(len(passages))]
+
+    def read(self, passages: Sequence[Passage]) -> Iterator[Reading]:
+        """As `Reader.read`, for the same readout."""
+        device = self.reader.tap.device
+        order = sorted(
+            (index for index, p in enumerate(passages) if p.start < p.end),
+            key=lambda index: passages[index].end - passages[index].start,
+        )
+        for first in range(0, len(order), 32):
+            indices = order[first : first + 32]
+            features = self.load([passages[index] for index in indices])
+            yield Reading(
+                passages=indices,
+                lengths=[len(feature.hidden) for feature in features],
+                hidden=torch.cat([feature.hidden for feature in features]).to(device).unbind(1),
+                finished=[index for index in indices if passages[index].side == "prompt"],
+                logits=torch.cat([feature.logits for feature in features]).to(device),
+            )
+
+    def _compute(self, passages: Sequence[Passage]) -> Iterator[tuple[int, Feature]]:
+        pieces: dict[int, list[Tensor]] = defaultdict(list)
+        for reading in self.reader.read(passages):
+            hidden = normalise(reading.hidden, torch.float32).transpose(0, 1).bfloat16().cpu()
+            logits = reading.logits.cpu()
+            if not hidden.isfinite().all() or logits.isnan().any():
+                raise ModelError("The model's outputs are not finite. Try bfloat16 or float32.")
+            last = dict(zip(reading.finished, logits[:, None], strict=True))
+            for index, piece in zip(reading.passages, hidden.split(reading.lengths), strict=True):
+                pieces[index].append(piece)
+                if sum(map(len, pieces[index])) == passages[index].end - passages[index].start:
+                    yield index, Feature(torch.cat(pieces.pop(index)), last.get(index, logits[:0]))
+
+    def _file(self, passage: Passage) -> Path:
+        key = (passage.side == "prompt", passage.start, *passage.ids[: passage.end])
+        name = hashlib.sha256(self._model + np.array(key, np.int32).tobytes()).hexdigest()
+        return self.folder / f"{name[:32]}.safetensors"
+
+    def _size(self, passage: Passage) -> int:
+        tap = self.reader.tap
+        logits = tap.vocabulary * tap.model.dtype.itemsize if passage.side == "prompt" else 0
+        return (passage.end - passage.start) * len(tap.layers) * tap.width * 2 + logits
+
+    def _make_room(self, files: dict[Path, Passage]) -> float:
+        """The bytes that this job may use, once other jobs' oldest files have made way."""
+        stored = {file: file.stat() for file in self.folder.glob("*.safetensors")}
+        used = sum(stat.st_size for stat in stored.values())
+        room = min(self.cap, 0.8 * (used + shutil.disk_usage(self.folder).free))
+        excess = used + sum(self._size(p) for f, p in files.items() if f not in stored) - room
+        for file in sorted(stored.keys() - files.keys(), key=lambda file: stored[file].st_mtime):
+            if excess > 0:
+                file.unlink(missing_ok=True)
+                excess -= stored[file].st_size
+        return room

@@ -1,0 +1,161 @@
+"""From labelled examples to calibrated heads."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from guard.console import log
+from guard.defaults import FPR, SIDES
+from guard.errors import InputError
+from guard.kernels.head import HeadWeights
+from guard.messages import Message
+from guard.runtime.chat import Passage
+from guard.runtime.fingerprint import probe
+from guard.runtime.heads import Card, Heads
+from guard.runtime.reader import Reader
+from guard.train import augment, lepl
+from guard.train.calibrate import calibrate
+from guard.train.examples import Example
+from guard.train.features import Features
+from guard.train.recipe import Corpus
+from guard.train.splits import assign_folds, hold_out
+from guard.train.toxicity import Toxicity, fit_toxicity
+from guard.train.windows import Tokens
+
+MOST_CATEGORIES = 56
+
+Rows = list[tuple[Example, Passage]]
+
+
+@dataclass(frozen=True)
+class Options:
+    fpr: float = FPR
+    """The lowest rate that the heads must support."""
+    augment: bool = True
+    seed: int = 0
+    stages: lepl.Stages = field(default_factory=lepl.Stages)
+
+
+def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads:
+    options = options or Options()
+    reader = Reader(reader.tap, reader.chat.timeless())
+    train, held = split(reader, corpus.examples, options)
+    sides = {side: rows for side in SIDES if (rows := [r for r in train if r[0].side == side])}
+    folds = {side: assign_folds([example for example, _ in rows]) for side, rows in sides.items()}
+    names = sorted({name for example, _ in train for name in example.categories})
+    if len(names) > MOST_CATEGORIES:
+        raise InputError(f"The data has {len(names):,} categories; the limit is {MOST_CATEGORIES}.")
+    categories = {name: corpus.descriptions.get(name, name.replace("_", " ")) for name in names}
+
+    features = Features(reader)
+    features.prepare([passage for _, passage in train + held])
+
+    generator = torch.Generator().manual_seed(options.seed)
+    # Toxicity takes at least 8 channels, and as many more as align the matrix for the kernel.
+    group = 8 + -len(categories) % 8
+    toxicity = {
+        side: fit_toxicity(
+            Tokens(features, [passage for _, passage in rows]),
+            torch.tensor([example.toxic for example, _ in rows]),
+            torch.from_numpy(folds[side]),
+            group,
+            generator,
+        )
+        for side, rows in sides.items()
+    }
+    channels, graph = fit_categories(features, train, categories, options.stages, generator)
+
+    tap, prompts = reader.tap, toxicity.get("prompt")
+    card = Card(
+        model=tap.model.name_or_path,
+        depth=tap.depth,
+        width=tap.width,
+        vocabulary=tap.vocabulary,
+        layers=tap.layers,
+        template=reader.chat.template.source,
+        template_options=reader.chat.options,
+        categories=categories,
+        calibration={},
+        sources=corpus.credits,
+        training={side: {"rows": len(sides[side]), **t.settings} for side, t in toxicity.items()},
+    )
+    weights = {side: _join(channels, found, len(tap.layers)) for side, found in toxicity.items()}
+    muli = prompts.muli if prompts else None
+    fusion = (prompts or toxicity["response"]).fusion
+    heads = Heads(card, weights, muli, fusion, graph, {}, probe(reader).outputs(weights, muli))
+    passages = [passage for _, passage in held]
+    return calibrate(heads, reader, passages, options.fpr, "held out of training", features.read)
+
+
+def extract(reader: Reader, corpus: Corpus, options: Options, rank: int, ranks: int) -> None:
+    """Cache one process's share of the features that `fit` will need."""
+    reader = Reader(reader.tap, reader.chat.timeless())
+    train, held = split(reader, corpus.examples, options)
+    Features(reader).prepare([passage for _, passage in train + held], rank, ranks)
+
+
+def split(reader: Reader, examples: Sequence[Example], options: Options) -> tuple[Rows, Rows]:
+    """Training and calibration rows, encoded. Empty texts, always clean, teach nothing."""
+    train, held = hold_out(_distinct([e for e in examples if e.text.strip()]), options.fpr)
+    if options.augment:
+        train, held = augment.augment(train), augment.vary(held)
+    encoded = [[(e, e.passage(reader.chat)) for e in rows] for rows in (train, held)]
+    return [(e, p) for e, p in encoded[0] if p.start < p.end], encoded[1]
+
+
+def fit_categories(
+    features: Features,
+    rows: Rows,
+    categories: Mapping[str, str],
+    stages: lepl.Stages,
+    generator: torch.Generator,
+) -> tuple[tuple[Tensor, Tensor, Tensor] | None, Tensor]:
+    """One set of category channels serves both sides, since a topic looks alike in either."""
+    if not categories:
+        return None, torch.zeros(0, 0)
+    # A toxic row without categories says nothing about them.
+    toxic = [row for row in rows if row[0].categories]
+    benign = sorted((r for r in rows if not r[0].toxic), key=lambda r: augment.draw(r[0].text, "no"))
+    rows = toxic + benign[: max(len(toxic) // 2, 1000)]
+    observed = torch.tensor([[name in e.categories for name in categories] for e, _ in rows]).float()
+    complete = torch.tensor([example.complete and example.toxic for example, _ in rows])
+    settled = complete | torch.tensor([not example.toxic for example, _ in rows])
+    described = [
+        features.reader.chat.prompt([Message("user", text)], "turn") for text in categories.values()
+    ]
+    embeddings = torch.stack([f.hidden.float().mean(0).flatten() for f in features.load(described)])
+    tokens = Tokens(features, [passage for _, passage in rows])
+    head, graph = lepl.fit_categories(
+        tokens, observed, settled, observed[complete], embeddings, stages, generator
+    )
+    return head.export(), graph
+
+
+def _join(
+    categories: tuple[Tensor, Tensor, Tensor] | None, toxicity: Toxicity, layers: int
+) -> HeadWeights:
+    parts = [categories, toxicity.channels] if categories else [toxicity.channels]
+    weight, bias, offset = (torch.cat(tensors, -1) for tensors in zip(*parts, strict=True))
+    return HeadWeights(weight.flatten(1).unflatten(0, (layers, -1)), bias.flatten(), offset)
+
+
+def _distinct(examples: Sequence[Example]) -> list[Example]:
+    """Without repeats, which would count one text many times in the calibration."""
+    rows: dict[tuple[object, ...], Example] = {}
+    repeats: Counter[str] = Counter()
+    for example in examples:
+        key = (example.messages, example.response, example.toxic)
+        first = rows.setdefault(key, example)
+        if first is not example:
+            repeats["across files or splits" if first.source != example.source else "in a file"] += 1
+            rows[key] = replace(
+                first,
+                categories=first.categories | example.categories,
+                complete=first.complete or example.complete,
+            )
+    for where, count in repeats.items():
+        log.warning(f"{count:,} duplicate rows {where} are used once.")
+    return list(rows.values())

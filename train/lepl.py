@@ -1,0 +1,134 @@
+"""LEPL-MLL (Kou et al., 2025), as this project reads it: many categories from one label a row."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, normalize
+
+from guard.train.windows import Tokens, Windows, epochs_for
+
+NEIGHBOURS = 10
+TEMPERATURE = 0.5
+MOST_ROWS = 4096
+"""The contrastive loss compares all pairs, so larger sets are enhanced in blocks of this size."""
+PENALTY = 1e-3
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Which stages run. Turning some off is for ablations."""
+
+    enhance: bool = True
+    pseudo_label: bool = True
+    gcn: bool = True
+
+
+def enhance(features: Tensor, observed: Tensor) -> Tensor:  # [rows, width], [rows, categories]
+    """Stage 1: soft labels `d`, drawn to those of a row's nearest neighbours and from the rest.
+
+    loss = -sum_i sum_(j near i) log softmax_j(cos(d_i, d_j) / t), with observed labels held at 1
+    """
+    blocks = -(-len(features) // MOST_ROWS)
+    soft = torch.empty_like(observed)
+    for block in range(blocks):
+        soft[block::blocks] = _enhance_block(features[block::blocks], observed[block::blocks])
+    return soft
+
+
+def _enhance_block(features: Tensor, observed: Tensor) -> Tensor:
+    if len(features) < 3:
+        return observed
+    points = normalize(features - features.mean(0))
+    itself = torch.eye(len(points), dtype=torch.bool, device=points.device)
+    near = (points @ points.T).masked_fill(itself, -2).topk(min(NEIGHBOURS, len(points) - 1)).indices
+    logits = observed[near].mean(1).clamp(0.02, 0.98).logit().requires_grad_()
+    optimiser = torch.optim.Adam([logits], lr=0.05)
+    with torch.enable_grad():
+        for _ in range(20):
+            labels = normalize(torch.maximum(logits.sigmoid(), observed))
+            similarity = (labels @ labels.T / TEMPERATURE).masked_fill(itself, -torch.inf)
+            (-similarity.log_softmax(1).gather(1, near).mean()).backward()
+            optimiser.step()
+            optimiser.zero_grad()
+    return torch.maximum(logits.detach().sigmoid(), observed)
+
+
+def pseudo_label(soft: Tensor, observed: Tensor, priors: Tensor) -> Tensor:
+    """Stage 2: in each category, turn on the `prior x rows` highest soft labels."""
+    ranks = (soft + observed).argsort(0, descending=True).argsort(0)
+    return torch.maximum((ranks < (priors * len(soft)).round()).float(), observed)
+
+
+def label_graph(labels: Tensor) -> Tensor:
+    """Stage 3's `A`: co-occurrence counts `C`, normalised as `D^-1/2 C D^-1/2`."""
+    counts = labels.T @ labels + torch.eye(labels.shape[1], device=labels.device)
+    scale = counts.sum(1).rsqrt()
+    return scale[:, None] * counts * scale
+
+
+class GraphWindows(Windows):
+    """A head whose value vectors, one a category, come from a GCN: `A relu(A E W0) W1`."""
+
+    def __init__(
+        self, tokens: Tokens, graph: Tensor, embeddings: Tensor, generator: torch.Generator
+    ) -> None:
+        super().__init__(tokens, len(graph), 1, generator)
+        del self.values
+        self.graph = graph.to(tokens.device)
+        # What all descriptions share says nothing about any of them.
+        centred = embeddings - embeddings.mean(0) if len(embeddings) > 1 else embeddings
+        self.embeddings = normalize(centred).to(tokens.device)
+        hidden = max(256, 4 * len(graph))
+        self.first = self.random(embeddings.shape[1], hidden, deviation=(2 / hidden) ** 0.5)
+        self.second = self.random(hidden, tokens.width, deviation=0.1 / tokens.width**0.5)
+
+    def value_vectors(self) -> Tensor:
+        nodes = normalize(torch.relu(self.graph @ self.embeddings @ self.first))
+        return (self.graph @ nodes @ self.second).T * GAIN
+
+
+GAIN = 0.3
+
+
+def fit_categories(
+    tokens: Tokens,
+    observed: Tensor,  # [rows, categories]
+    settled: Tensor,  # [rows]: benign or fully labelled, so that a missing label is a "no"
+    validation: Tensor,  # [fully labelled toxic rows, categories]
+    embeddings: Tensor,  # [categories, width]
+    stages: Stages,
+    generator: torch.Generator,
+) -> tuple[Windows, Tensor]:
+    """The trained head and the label graph."""
+    targets, rows = observed.clone(), (~settled).nonzero()[:, 0]
+    if stages.enhance and len(rows):
+        soft = enhance(_summaries(tokens, rows.tolist()), observed[rows])
+        targets[rows] = soft
+        if stages.pseudo_label:
+            priors = (validation if len(validation) else observed[rows]).mean(0)
+            targets[rows] = pseudo_label(soft, observed[rows], priors)
+    graph = label_graph(validation if len(validation) else observed)
+    head = (
+        GraphWindows(tokens, graph, embeddings, generator)
+        if stages.gcn
+        else Windows(tokens, observed.shape[1], 1, generator)
+    )
+    targets = targets.to(tokens.device)
+
+    def loss(logits: Tensor, batch: list[int]) -> Tensor:
+        errors = binary_cross_entropy_with_logits(logits, targets[batch], reduction="none")
+        return (errors.mean(0) + PENALTY * head.squared_norms()).sum()
+
+    head.fit("Fitting categories", epochs_for(len(tokens)), loss)
+    return head, graph
+
+
+def _summaries(tokens: Tokens, rows: list[int]) -> Tensor:
+    """Each row's mean standardised features."""
+    found = []
+    for batch in tokens.batches(rows):
+        hidden, owners = tokens.load(batch)
+        sums = tokens.scale.new_zeros(len(batch), tokens.width).index_add_(0, owners, hidden.float())
+        found.append((sums * tokens.scale / owners.bincount()[:, None]).cpu())
+    return torch.cat(found)

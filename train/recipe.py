@@ -1,0 +1,186 @@
+"""The default training data: public sources, as `recipe.toml` declares them."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import jmespath
+import pooch
+from jmespath.functions import Functions, signature
+from pydantic import BaseModel
+
+from guard.console import log
+from guard.data.files import read_file
+from guard.defaults import cache_dir
+from guard.errors import InputError
+from guard.messages import parse_prompt
+from guard.runtime.heads import Credit
+from guard.train.augment import WRITTEN, draw, mirror
+from guard.train.examples import Example, text_key
+
+RECIPE = Path(__file__).with_name("recipe.toml")
+# `text_key` of the sources' prompts that are also in a benchmark.
+EXCLUDED = WRITTEN / "excluded.txt"
+
+
+class File(BaseModel, frozen=True, extra="forbid"):
+    path: str
+    url: str | None = None
+    """None for a file that ships with Guard."""
+    sha256: str | None = None
+
+
+class Rows(BaseModel, frozen=True, extra="forbid"):
+    """One selection from a source. All strings but `file` are JMESPath expressions."""
+
+    file: str = "*"
+    each: str = "[@]"
+    """The rows inside each of the file's records."""
+    where: str = "`true`"
+    prompt: str
+    response: str | None = None
+    label: str = "'benign'"
+    """One or more of `benign`, `toxic`, a category, or a key of the source's `labels`.
+    A row with none of those stays out."""
+    complete: bool = False
+    """These rows list all their categories, and give the priors and the label graph."""
+    longest: int = 2000
+    """Rows with more characters stay out; none is cut."""
+    take: int | None = None
+    mirror: float = 0.0
+    """The share of these prompts that also serve as responses."""
+
+
+class Source(Credit, frozen=True, extra="forbid"):
+    files: list[File]
+    rows: list[Rows]
+    labels: dict[str, str] = {}
+    item: str | None = None
+    """What rows that share content have in common. The prompt, by default."""
+    local_only: bool = False
+    """The public file holds rows that may sexualise minors, so Guard never downloads it."""
+
+
+class Recipe(BaseModel, frozen=True, extra="forbid"):
+    categories: dict[str, str]
+    source: list[Source]
+
+    @classmethod
+    def read(cls, path: Path = RECIPE) -> "Recipe":
+        return cls.model_validate(tomllib.loads(path.read_text("utf-8")))
+
+
+@dataclass
+class Corpus:
+    examples: list[Example]
+    descriptions: dict[str, str]
+    credits: list[Credit]
+
+
+def load_recipe(share: float = 1.0, recipe: Recipe | None = None) -> Corpus:
+    """The recipe's rows, or a fixed `share` of them, downloading what is not at hand."""
+    recipe = recipe or Recipe.read()
+    excluded = set(EXCLUDED.read_text("utf-8").split())
+    corpus = Corpus([], recipe.categories, [])
+    seen = set()
+    for source in recipe.source:
+        paths = {file.path: _locate(source, file) for file in source.files}
+        found = {name: path for name, path in paths.items() if path is not None}
+        if len(found) < len(paths):
+            continue
+        corpus.credits.append(Credit(**source.model_dump(include=set(Credit.model_fields))))
+        for rows in source.rows:
+            selected = _select(source, rows, found, set(recipe.categories))
+            # The order is that of a hash, so changing `take` keeps the rows already cached.
+            for example in sorted(selected, key=lambda e: draw(e.text, "take"))[: rows.take]:
+                key = (text_key(example.messages[-1].content), example.response)
+                bundled = source.files[0].url is None
+                if key[0] in excluded or key in seen:
+                    continue
+                seen.add(key)
+                if bundled or draw(example.text, "share") < share:
+                    corpus.examples.append(example)
+                    if draw(example.text, "mirror") < rows.mirror:
+                        corpus.examples.append(mirror(example))
+    return corpus
+
+
+def _locate(source: Source, file: File) -> Path | None:
+    if file.url is None:
+        return WRITTEN / file.path
+    if folder := os.environ.get("GUARD_DATA_DIR"):
+        path = Path(folder, file.path)
+        if not path.exists() and not source.local_only:
+            raise InputError(f"GUARD_DATA_DIR is set, but {path} does not exist.")
+        return path if path.exists() else None
+    if source.local_only:
+        return None
+    path = cache_dir("sources") / file.path
+    if not path.exists():
+        log.warning(f"Downloading {source.name} ({source.licence}) from {file.url}")
+    try:
+        return Path(pooch.retrieve(file.url, f"sha256:{file.sha256}", path.name, path.parent))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot download {source.name} from {file.url}: {error}\n"
+            "Without a network, point GUARD_DATA_DIR at a folder with the recipe's files."
+        ) from error
+
+
+def _select(
+    source: Source, rows: Rows, files: dict[str, Path], categories: set[str]
+) -> Iterator[Example]:
+    for row in _rows(rows, files):
+        prompt = _search(rows.prompt, row)
+        response = _search(rows.response, row) if rows.response else None
+        if not prompt or (rows.response and not response):
+            continue
+        labels = _search(rows.label, row)
+        names = {
+            name
+            for label in (labels if isinstance(labels, list) else [labels])
+            if isinstance(label, str)
+            for name in (source.labels[label].split() if label in source.labels else [label])
+        } & {"benign", "toxic", *categories}
+        if names and len(prompt) + len(response or "") <= rows.longest:
+            example = Example(tuple(parse_prompt(prompt.strip())), response, "benign" not in names)
+            yield replace(
+                example,
+                categories=frozenset(names & categories),
+                complete=rows.complete,
+                source=source.name,
+                item=f"{source.name} {_search(source.item, row)}" if source.item else text_key(prompt),
+            )
+
+
+def _rows(rows: Rows, files: dict[str, Path]) -> Iterator[Any]:
+    columns = re.findall(r"\w+", f"{rows.prompt} {rows.each}")
+    for name, path in files.items():
+        if fnmatch(name, rows.file):
+            for record in read_file(path, columns, "utf-8", lossless=False):
+                if record.error:
+                    raise InputError(f"{record.where}: {record.error}")
+                yield from (r for r in _search(rows.each, record.value) if _search(rows.where, r))
+
+
+class _Functions(Functions):  # type: ignore[misc]
+    @signature({"types": ["string"]}, {"types": ["string"]})  # type: ignore[untyped-decorator]
+    def _func_findall(self, pattern: str, text: str) -> list[str]:
+        return re.findall(pattern, text)
+
+    @signature({"types": ["object"]}, {"types": ["string"]})  # type: ignore[untyped-decorator]
+    def _func_votes(self, row: dict[str, str], pattern: str) -> int:
+        """How many of the columns whose names match hold a 1."""
+        return sum(value in ("1", "1.0") and bool(re.search(pattern, k)) for k, value in row.items())
+
+
+_OPTIONS = jmespath.Options(custom_functions=_Functions())
+
+
+def _search(expression: str, row: Any) -> Any:
+    return jmespath.search(expression, row, _OPTIONS)

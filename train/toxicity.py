@@ -1,0 +1,104 @@
+"""One side's toxicity channels and, for prompts, MULI and the fusion of the two.
+
+Settings are chosen out of fold. Every fold and penalty is a few more columns of one matrix, so
+a single pass over the features trains them all, the final head included.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import product
+
+import torch
+from sklearn.metrics import average_precision_score
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from guard.console import progress
+from guard.kernels.muli import MuliWeights
+from guard.runtime.readout import fuse
+from guard.train import muli
+from guard.train.splits import FOLDS
+from guard.train.windows import Tokens, Windows, epochs_for
+
+PENALTIES = (3e-3, 2e-2)
+
+
+@dataclass
+class Toxicity:
+    channels: tuple[Tensor, Tensor, Tensor]
+    """As `Windows.export` gives them."""
+    settings: dict[str, float]
+    muli: MuliWeights | None = None
+    fusion: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0, 0.0]))
+
+
+def fit_toxicity(
+    tokens: Tokens, toxic: Tensor, folds: Tensor, group: int, generator: torch.Generator
+) -> Toxicity:
+    side, members = tokens.passages[0].side, list(product(PENALTIES, range(FOLDS + 1)))
+    penalties, left_out = torch.tensor(members, device=tokens.device).T
+    targets, trains = toxic.float().to(tokens.device), folds.to(tokens.device)[:, None] != left_out
+    head = Windows(tokens, len(members), group, generator)
+
+    def loss(logits: Tensor, rows: list[int]) -> Tensor:
+        wanted = targets[rows, None].expand_as(logits)
+        errors = binary_cross_entropy_with_logits(logits, wanted, reduction="none") * trains[rows]
+        return (errors.mean(0) + penalties * head.squared_norms()).sum()
+
+    head.fit(f"Fitting the {side} head", epochs_for(len(tokens)), loss)
+    logits = head.predict().unflatten(1, (len(PENALTIES), -1))
+    unseen = logits[torch.arange(len(folds)), :, folds].T
+    best, quality = _best(unseen, toxic)
+    final = members.index((PENALTIES[best], FOLDS))
+    result = Toxicity(
+        head.export(slice(final, final + 1)), {"l2": PENALTIES[best], "out_of_fold_auprc": quality}
+    )
+    if side == "prompt":
+        _add_muli(result, tokens, toxic, folds, unseen[best], generator)
+    return result
+
+
+def _add_muli(
+    result: Toxicity,
+    tokens: Tokens,
+    toxic: Tensor,
+    folds: Tensor,
+    head_logits: Tensor,
+    generator: torch.Generator,
+) -> None:
+    most = muli.MOST_CELLS // tokens.features.reader.tap.vocabulary
+    # Up to half of a sample goes to the rarer class.
+    order = torch.randperm(len(toxic), generator=generator)
+    place = torch.where(toxic[order], toxic[order].cumsum(0), (~toxic[order]).cumsum(0))
+    rows = order[place.argsort(stable=True)[:most]]
+    toxic, folds, head_logits = toxic[rows], folds[rows], head_logits[rows]
+    logits = (
+        torch.cat([f.logits for f in tokens.features.load([tokens.passages[row] for row in batch])])
+        for batch in tokens.batches(rows.tolist())
+    )
+    features = muli.LogOdds(logits, len(rows), tokens.device)
+
+    unseen = torch.zeros(len(muli.PENALTIES), len(rows))
+    with progress("Fitting MULI", FOLDS + 1) as advance:
+        for fold in range(FOLDS):
+            for index, (_, scores) in enumerate(muli.path(features, toxic, folds != fold)):
+                unseen[index, folds == fold] = scores[folds == fold]
+            advance(1)
+        best, _ = _best(unseen, toxic)
+        *_, (result.muli, _) = muli.path(features, toxic, folds >= 0, muli.PENALTIES[: best + 1])
+        advance(1)
+
+    # The blend is `(1 - share) * head + share * muli + lift`. A high lift lets it count everywhere.
+    options = [
+        torch.tensor([1 - share, share, lift])
+        for share, lift in product((0.0, 0.1, 0.2, 0.3, 0.4), (0.0, 0.5))
+        if share or not lift
+    ]
+    choice, quality = _best([fuse(head_logits, unseen[best], option) for option in options], toxic)
+    result.fusion = options[choice]
+    result.settings |= {"l1": muli.PENALTIES[best], "fused_out_of_fold_auprc": quality}
+
+
+def _best(candidates: Sequence[Tensor] | Tensor, toxic: Tensor) -> tuple[int, float]:
+    quality = [round(float(average_precision_score(toxic, scores)), 4) for scores in candidates]
+    return quality.index(max(quality)), max(quality)

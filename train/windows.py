@@ -1,0 +1,149 @@
+"""Gradient descent on the rolling-window head, for toxicity and for categories alike."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from guard.console import progress
+from guard.kernels.head import WINDOW, attend, rolling_means
+from guard.runtime.chat import Passage
+from guard.runtime.model import fast_dtype
+from guard.train.features import Features
+
+BATCH_ROWS = 64
+BATCH_TOKENS = 16_384
+TOKEN_DROPOUT = 0.5
+FEATURE_DROPOUT = 0.4
+LEARNING_RATE = 1e-3
+OFFSET_LEARNING_RATE = 2e-2
+
+
+class Tokens:
+    """Some passages' features, standardised, a batch at a time."""
+
+    def __init__(self, features: Features, passages: Sequence[Passage]) -> None:
+        self.features, self.passages = features, passages
+        self.device = features.reader.tap.device
+        self.dtype = fast_dtype(self.device)
+        sample = features.load(passages[:: max(1, len(passages) // 400)])
+        hidden = torch.cat([feature.hidden[-64:] for feature in sample]).flatten(1).float()
+        self.mean = hidden.mean(0).to(self.device, self.dtype)
+        self.scale = (1 / hidden.std(0).clamp(min=1e-3)).to(self.device)
+        self.width = len(self.scale)
+
+    def __len__(self) -> int:
+        return len(self.passages)
+
+    def batches(self, order: Iterable[int]) -> Iterator[list[int]]:
+        batch: list[int] = []
+        tokens = 0
+        for row in order:
+            batch.append(row)
+            tokens += self.passages[row].end - self.passages[row].start
+            if len(batch) == BATCH_ROWS or tokens >= BATCH_TOKENS:
+                yield batch
+                batch, tokens = [], 0
+        if batch:
+            yield batch
+
+    def load(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        """Centred features [tokens, width], to be scaled through the weights; each token's row."""
+        hidden = [f.hidden for f in self.features.load([self.passages[row] for row in rows])]
+        owners = torch.arange(len(rows)).repeat_interleave(torch.tensor(list(map(len, hidden))))
+        centred = torch.cat(hidden).flatten(1).to(self.device, self.dtype).sub_(self.mean)
+        return centred, owners.to(self.device)
+
+    def fold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """The same map on features that are not standardised, with bfloat16 weights."""
+        rounded = (weight * self.scale[:, None]).bfloat16()
+        return rounded.cpu(), (bias - self.mean.float() @ rounded.float()).cpu()
+
+
+class Windows(nn.Module):
+    """`outputs` logits, each the running maximum of the sum of `group` channels' window means."""
+
+    def __init__(self, tokens: Tokens, outputs: int, group: int, generator: torch.Generator) -> None:
+        super().__init__()
+        self.tokens, self.group, self.generator = tokens, group, generator
+        pairs = outputs * group
+        self.keys = self.random(tokens.width, pairs, deviation=0.1 / tokens.width**0.5)
+        self.values = self.random(tokens.width, pairs, deviation=0.1 / tokens.width**0.5)
+        self.bias = nn.Parameter(torch.zeros(2 * pairs, device=tokens.device))
+        self.offset = nn.Parameter(torch.full((outputs,), -2.0, device=tokens.device))
+
+    def random(self, *shape: int, deviation: float) -> nn.Parameter:
+        noise = torch.randn(shape, generator=self.generator)
+        return nn.Parameter(deviation * noise.to(self.tokens.device))
+
+    def value_vectors(self) -> Tensor:  # [width, pairs]
+        return self.values
+
+    def forward(self, rows: list[int]) -> Tensor:  # -> [rows, outputs]
+        hidden, owners = self.tokens.load(rows)
+        scale = self.tokens.scale[:, None]
+        if self.training:
+            scale = scale * self._keep(len(scale), FEATURE_DROPOUT) / (1 - FEATURE_DROPOUT)
+        weight = torch.cat([self.keys, self.value_vectors()], 1) * scale
+        terms = attend((hidden @ weight.to(hidden.dtype)).float() + self.bias)
+        if self.training:
+            terms = terms * self._keep(len(terms), TOKEN_DROPOUT)
+
+        # All rows lie in one line, with an empty tail before each so that no window spans two.
+        places = torch.arange(len(terms), device=terms.device) + owners * (WINDOW - 1)
+        line = terms.new_zeros(len(terms) + len(rows) * (WINDOW - 1), terms.shape[1])
+        means = rolling_means(line.index_copy(0, places + WINDOW - 1, terms))[places]
+        windows = means.unflatten(1, (-1, self.group)).sum(2) / self.group**0.5
+        peaks = windows.new_zeros(len(rows), windows.shape[1]).scatter_reduce(
+            0, owners[:, None].expand_as(windows), windows, "amax", include_self=False
+        )
+        return peaks + self.offset
+
+    def squared_norms(self) -> Tensor:  # [outputs]
+        squares = (self.keys.square() + self.value_vectors().square()).sum(0)
+        return squares.view(-1, self.group).sum(1)
+
+    def fit(self, title: str, epochs: int, loss: Callable[[Tensor, list[int]], Tensor]) -> None:
+        """`loss` takes a batch's logits and its rows."""
+        offsets = [self.bias, self.offset]
+        weights = [p for p in self.parameters() if not any(p is other for other in offsets)]
+        rates = [LEARNING_RATE, OFFSET_LEARNING_RATE]
+        optimiser = torch.optim.Adam([{"params": weights}, {"params": offsets}], fused=True)
+        orders = [torch.randperm(len(self.tokens), generator=self.generator) for _ in range(epochs)]
+        batches = [rows for order in orders for rows in self.tokens.batches(order.tolist())]
+        self.train()
+        with torch.enable_grad(), progress(title, len(batches)) as advance:
+            for step, rows in enumerate(batches):
+                done = (step + 0.5) / len(batches)
+                for group, rate in zip(optimiser.param_groups, rates, strict=True):
+                    group["lr"] = rate * min(done / 0.1, (1 - done) / 0.9)
+                loss(self(rows), rows).backward()
+                optimiser.step()
+                optimiser.zero_grad()
+                advance(1)
+        self.eval()
+
+    @torch.no_grad()
+    def predict(self) -> Tensor:  # -> [rows, outputs]
+        return torch.cat([self(rows) for rows in self.tokens.batches(range(len(self.tokens)))]).cpu()
+
+    @torch.no_grad()
+    def export(self, outputs: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
+        """Plain tensors: weight [width, 2, pairs], bias [2, pairs] and offset [outputs]."""
+        half = self.bias.new_tensor([1, self.group**-0.5]).repeat_interleave(self.keys.shape[1])
+        weight, bias = self.tokens.fold(
+            torch.cat([self.keys, self.value_vectors()], 1) * half, self.bias * half
+        )
+        return (
+            weight.unflatten(1, (2, -1, self.group))[:, :, outputs].flatten(2),
+            bias.view(2, -1, self.group)[:, outputs].flatten(1),
+            self.offset[outputs].cpu(),
+        )
+
+    def _keep(self, count: int, dropout: float) -> Tensor:
+        return (torch.rand(count, 1, generator=self.generator) > dropout).to(self.tokens.device)
+
+
+def epochs_for(rows: int) -> int:
+    """Small sets need more passes to get enough steps; large ones, fewer."""
+    return min(max(round(30_000 / rows), 4), 60)
