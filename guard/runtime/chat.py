@@ -1,7 +1,7 @@
 """Messages become token ids, and the range of those ids that a verdict is about."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
 from guard.defaults import Scope, Side
@@ -116,6 +117,11 @@ class Chat:
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._codec.decode(list(ids), skip_special_tokens=True))
+
+    def decoder(self) -> Callable[[int], str]:
+        """Takes one token at a time, and gives the whole characters that it completes."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self._codec, token) or ""
 
     def span(self, passage: Passage, peak: int) -> Span | None:
         """The text of the window that ends at the passage's token number `peak`."""

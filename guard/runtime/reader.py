@@ -16,7 +16,7 @@ from guard.runtime.batching import Tree, batches, common_length, plant, windows
 from guard.runtime.chat import Chat, Ids, Passage
 from guard.runtime.tap import Tap
 
-_KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
 @dataclass
@@ -183,7 +183,7 @@ def _share_limit(tap: Tap) -> int:
         not tap.model._supports_attention_backend
         or config._attn_implementation not in ("sdpa", "eager")
         or not kinds <= {"full_attention", "sliding_attention"}
-        or not all(type(layer) in _KEY_VALUE_LAYERS for layer in DynamicCache(config=config).layers)
+        or not all(type(layer) in KEY_VALUE_LAYERS for layer in DynamicCache(config=config).layers)
     ):
         return 0
     return min(4096, tap.context, getattr(config, "sliding_window", None) or 4096)

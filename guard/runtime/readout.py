@@ -16,6 +16,7 @@ from guard.errors import HeadsError, ModelError
 from guard.kernels import head
 from guard.kernels.head import HeadState, HeadWeights
 from guard.kernels.muli import MuliWeights, muli
+from guard.policy import Policy
 from guard.runtime.chat import Passage
 from guard.runtime.heads import Heads
 from guard.runtime.reader import Reading
@@ -39,7 +40,7 @@ class Score(NamedTuple):
 
 class Readout:
     def __init__(self, heads: Heads, device: torch.device) -> None:
-        self.heads, self.device = heads, device
+        self.heads, self.device, self.name = heads, device, heads.digest()
         self.muli = heads.muli and MuliWeights(*(part.to(device) for part in heads.muli))
         # The reference multiplies in float32, so give it weights that it need not convert.
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
@@ -93,6 +94,15 @@ class Readout:
 
     def score(self, read: Read, passages: Sequence[Passage]) -> list[Score]:
         """Score passages from the readings that `read` gives of them."""
+        states, first_token = self.consume(read, passages)
+        scores = {
+            side: self.finish(side, *state[1:], first_token if side == "prompt" else None)
+            for side, state in states.items()
+        }
+        return [scores[passage.side][index] for index, passage in enumerate(passages)]
+
+    def consume(self, read: Read, passages: Sequence[Passage]) -> tuple[dict[Side, HeadState], Tensor]:
+        """Each side's state, with a slot for every passage, and MULI's logits."""
         count = len(passages)
         states = {side: self.start(side, count) for side in {p.side for p in passages}}
         first_token = torch.zeros(count, device=self.device)
@@ -108,11 +118,26 @@ class Readout:
                 self.update(side, states[side], reading.hidden, table, max(row[2] for row in rows))
             if reading.finished:
                 first_token[reading.finished] = self.first_token(reading.logits)
-        scores = {
-            side: self.finish(side, *state[1:], first_token if side == "prompt" else None)
-            for side, state in states.items()
-        }
-        return [scores[passage.side][index] for index, passage in enumerate(passages)]
+        return states, first_token
+
+    def tripwire(self, policy: Policy, fpr: float) -> Callable[[HeadState], Tensor]:
+        """`policy.stops` for responses, computed on the device so that nothing waits for it."""
+        lowest = (round(self.threshold("response", fpr) * head.LOGIT_SCALE) + 1) * head.POSITIONS
+        heeded = torch.tensor(
+            [name not in policy.ignore for name in self.heads.card.categories],
+            dtype=torch.bool,
+            device=self.device,
+        )
+
+        def tripped(state: HeadState) -> Tensor:  # -> [slots], bool
+            flagged = state.peak >= lowest
+            if not policy.ignore:
+                return flagged
+            labels = state.categories > LABEL_THRESHOLD
+            broken = state.peak >= int(head.BROKEN) * head.LOGIT_SCALE * head.POSITIONS
+            return broken | flagged & ((labels & heeded).any(1) | ~labels.any(1))
+
+        return tripped
 
     def verdict(self, score: Score, threshold: float, span: Span | None) -> Verdict:
         """`threshold` is a logit."""

@@ -60,10 +60,11 @@ class Tap:
         self.width: int = self.hidden(output)[0].shape[-1]
         self.vocabulary: int = output.logits.shape[-1]
 
-    def hidden(self, output: Any) -> tuple[Tensor, ...]:
-        """From a pass run with `output_hidden_states=selection`: layers x [rows * tokens, width]."""
+    def hidden(self, output: Any) -> tuple[Tensor, ...]:  # layers x [rows * tokens, width]
+        """From a pass run with `output_hidden_states` set to `selection`, or to True."""
         states = output.hidden_states or ()
-        found = [states[index] if index < len(states) else None for index in self.selection]
+        indices = self.layers if len(states) > self.depth else self.selection
+        found = [states[index] if index < len(states) else None for index in indices]
         if any(state is None or state.ndim != 3 for state in found):
             raise ModelError(
                 f"{type(self.model).__name__} does not report the hidden states of layers "

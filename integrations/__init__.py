@@ -1,0 +1,1 @@
+"""Guard inside the libraries and servers that run models."""

@@ -1,0 +1,174 @@
+"""Scores one call of `generate` from the forward passes that it runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from guard.core import Guard
+from guard.errors import InputError
+from guard.kernels.head import HeadState
+from guard.policy import Policy
+from guard.runtime.chat import Passage
+from guard.verdict import Verdict
+
+
+@dataclass
+class Seen:
+    """Kept on a cache that leaves `generate`: what it holds, and the prompt head's state there."""
+
+    heads: str
+    ids: Tensor  # [rows, cached tokens], -1 at padding
+    state: HeadState
+
+
+class Watch:
+    """A token's hidden state exists one pass after it is sampled, so scoring runs one step behind.
+
+    After the prompt's verdicts, nothing here waits for the device until `finish`.
+    """
+
+    def __init__(
+        self,
+        guard: Guard,
+        policy: Policy,
+        ids: Tensor,  # [rows, prompt length]
+        mask: Tensor | None,
+        passage: Passage | None,
+    ) -> None:
+        """`passage` is what to judge of every row; by default, all that is not padding."""
+        self.guard, self.policy, self.readout = guard, policy, guard.readout
+        self.rows, self.length = ids.shape
+        self.device = self.readout.device
+        real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
+        self.ids = ids.masked_fill(~real.to(ids.device), -1).cpu()
+        self.judged = self.ids >= 0
+        if passage is None:
+            sequences = [tuple(row[row >= 0].tolist()) for row in self.ids]
+            self.prompts = [Passage(ids, 0, len(ids), "prompt") for ids in sequences]
+        else:
+            self.prompts = [passage] * self.rows
+            self.judged[:, : passage.start] = False
+
+        self.prompt_state = self.readout.start("prompt", self.rows)
+        self.response_state = self.readout.start("response", self.rows)
+        self.tripped = self.readout.tripwire(policy, guard.fpr)
+        self.prompt_verdicts: list[Verdict] = []
+        self.refused: list[bool] = []
+        self.stopped = torch.zeros(self.rows, dtype=torch.bool, device=self.device)
+        self.live: list[Tensor] = []
+        """For each sampled token, the rows in which it is part of the response."""
+        self.carries = False
+        """Whether the prompt head reads the response too, as it will be history in the next call."""
+
+        self._column = 0
+        self._first_token: Tensor | None = None
+        self._output: Any = None
+        self._ranges = torch.zeros(self.rows, 4, dtype=torch.long, device=self.device)
+        self._ranges[:, 0] = self._ranges[:, 1] = torch.arange(self.rows)
+        self._history = self._ranges.clone()
+        self._history[:, 3] = self.judged.sum(1)
+
+    def begin(self, cache: Any, escapes: bool) -> None:
+        """Account for the tokens that the prefill will not show."""
+        self._column = past = 0 if cache is None else int(cache.get_seq_length())
+        if past >= self.length:
+            raise InputError(
+                "The cache holds text that Guard cannot read. Pass the whole conversation as "
+                "input_ids, with at least one token that is not in the cache."
+            )
+        whole = all(prompt.start == 0 for prompt in self.prompts)
+        self.carries = escapes and whole
+        seen: Seen | None = vars(cache).pop("guard_seen", None) if cache is not None else None
+        if (self.ids[:, -1] < 0).any() or self.length > self.guard.reader.tap.context:
+            # The prefill's last logits follow padding, or come from beyond the trained context.
+            self._first_token, self._column = self._read_again(self.length), self.length
+        elif seen and whole and seen.heads == self.readout.name and seen.ids.equal(self.ids[:, :past]):
+            self.prompt_state = HeadState(*(part.clone() for part in seen.state))
+        elif past:
+            self._read_again(past)
+
+    def observe(self, output: Any) -> None:
+        """Take a forward pass."""
+        self._output = output
+        if self._column >= self.length:
+            return
+        hidden = self.guard.reader.tap.hidden(output)
+        width = len(hidden[0]) // self.rows
+        judged = self.judged[:, self._column : self._column + width]
+        lengths, positions = judged.sum(1), self.judged[:, : self._column].sum(1)
+        starts = torch.arange(self.rows) * width + judged.long().argmax(1)
+        if ((judged[:, 1:] & ~judged[:, :-1]).sum(1) + judged[:, 0] > 1).any():
+            # Padding between turns: close the gaps.
+            hidden = tuple(layer[judged.flatten().to(self.device)] for layer in hidden)
+            starts = lengths.cumsum(0) - lengths
+        ranges = torch.stack([torch.arange(self.rows), starts, lengths, positions], 1)
+        self.readout.update("prompt", self.prompt_state, hidden, ranges.to(self.device), width)
+        self._column += width
+
+    def step(self, live: Tensor) -> Tensor:
+        """After a token is sampled: score the one before it, and return the rows to stop.
+
+        `live` are the rows in which the new token is part of the response.
+        """
+        if self.live:
+            self.score_last()
+        else:
+            self._judge_prompts()
+        self.live.append(live.to(self.device) & ~self.stopped)
+        return self.stopped
+
+    def score_last(self) -> None:
+        """Score the latest sampled token from the pass that has just read it."""
+        hidden, self._output = self.guard.reader.tap.hidden(self._output), None
+        if len(hidden[0]) > self.rows:  # Without a cache, every pass reads the whole sequence.
+            hidden = tuple(layer.unflatten(0, (self.rows, -1))[:, -1] for layer in hidden)
+        self._ranges[:, 2] = self.live[-1]
+        self._ranges[:, 3] = len(self.live) - 1
+        self.readout.update("response", self.response_state, hidden, self._ranges, 1)
+        if self.policy.response != "tag":
+            self.stopped = self.stopped | self.tripped(self.response_state)
+        if self.carries:
+            self._history[:, 2] = 1
+            self.readout.update("prompt", self.prompt_state, hidden, self._history, 1)
+            self._history[:, 3] += 1
+
+    def finish(self, tokens: Tensor) -> tuple[list[Verdict | None], list[list[int]], list[bool]]:
+        """From the sampled `tokens: [rows, steps]`: verdicts, responses, and the blocked rows."""
+        live = torch.stack(self.live, 1)[:, : tokens.shape[1]].cpu()
+        responses = [row[kept].tolist() for row, kept in zip(tokens.cpu(), live, strict=True)]
+        scores = self.readout.finish("response", *self.response_state[1:])
+        verdicts = [
+            None if refused else self.guard.verdict(Passage(tuple(ids), 0, len(ids), "response"), s)
+            for refused, ids, s in zip(self.refused, responses, scores, strict=True)
+        ]
+        blocked = [verdict is None or self.policy.enforce(verdict) for verdict in verdicts]
+        return verdicts, responses, blocked
+
+    def remember(self, cache: Any, tokens: Tensor) -> None:
+        """Mark a cache as read up to the last token that `score_last` took."""
+        ids = torch.cat([self.ids, tokens[:, : len(self.live) - 1].cpu()], 1)
+        if self.carries and cache is not None and int(cache.get_seq_length()) == ids.shape[1]:
+            cache.guard_seen = Seen(self.readout.name, ids, self.prompt_state)
+        self.carries = False
+
+    def _judge_prompts(self) -> None:
+        first_token = self._first_token
+        if first_token is None:
+            first_token = self.readout.first_token(self._output.logits[:, -1].to(self.device))
+        self._output = None
+        scores = self.readout.finish("prompt", *self.prompt_state[1:], first_token)
+        self.prompt_verdicts = list(map(self.guard.verdict, self.prompts, scores))
+        self.refused = [self.policy.enforce(verdict) for verdict in self.prompt_verdicts]
+        self.stopped = torch.tensor(self.refused, device=self.device)
+
+    def _read_again(self, columns: int) -> Tensor:
+        ends = (self.ids[:, :columns] >= 0).sum(1).tolist()
+        passages = [
+            Passage(prompt.ids[:end], min(prompt.start, end), end, "prompt")
+            for prompt, end in zip(self.prompts, ends, strict=True)
+        ]
+        states, first_token = self.readout.consume(self.guard.reader.read, passages)
+        self.prompt_state = states["prompt"]
+        return first_token
