@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from filelock import FileLock
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -16,14 +15,12 @@ from guard.console import log
 from guard.defaults import cache_dir
 from guard.errors import HeadsError
 from guard.runtime.chat import Chat, Passage
-from guard.runtime.fingerprint import Probe, drift, probe
+from guard.runtime.fingerprint import Probe, mismatch, probe
 from guard.runtime.heads import Card, Heads, read_card
 from guard.runtime.reader import Reader
 from guard.runtime.tap import Tap
 
 SHIPPED = Path(__file__).with_name("pretrained")
-TOLERANCE = 0.05
-"""The drift that a change of dtype or device may cause."""
 PATIENCE = 600
 """Seconds that fitting may take without `fit=True`."""
 RECIPE_TOKENS = 800_000
@@ -43,7 +40,7 @@ def open_heads(
     reason = _other_shape(card, tap)
     if reason is None:
         reader = Reader(tap if tap.layers == card.layers else Tap(model, card.layers), chat)
-        reason = _mismatch(heads, probe(reader))
+        reason = mismatch(heads, probe(reader))
         if reason is None:
             return heads, reader
     raise HeadsError(
@@ -87,6 +84,15 @@ def find_heads(
     return heads, reader
 
 
+def find_by_name(model: str) -> Path:
+    """For an engine that loads the model itself, and then checks the heads against it."""
+    for folder in _folders():
+        if read_card(folder).model == model:
+            return folder
+    command = shlex.join(["guard", "train", "--model", model, "-o", "heads"])
+    raise HeadsError(f"There are no heads for {model}. Run `{command}` and pass --heads heads.")
+
+
 def _search(tap: Tap, found: Probe, reasons: list[str]) -> Heads | None:
     for folder in _folders():
         try:
@@ -99,7 +105,7 @@ def _search(tap: Tap, found: Probe, reasons: list[str]) -> Heads | None:
                 raise
             log.warning(f"Passing over cached heads. {error}")
             continue
-        if (reason := _mismatch(heads, found)) is None:
+        if (reason := mismatch(heads, found)) is None:
             return heads
         reasons.append(f"Those of {card.model} do not fit: {reason}.")
     return None
@@ -113,15 +119,6 @@ def _folders() -> Iterator[Path]:
 def _other_shape(card: Card, tap: Tap) -> str | None:
     theirs, ours = (card.depth, card.width, card.vocabulary), (tap.depth, tap.width, tap.vocabulary)
     return None if theirs == ours else f"its depth, width and vocabulary are {theirs}, not {ours}"
-
-
-def _mismatch(heads: Heads, found: Probe) -> str | None:
-    if not torch.equal(heads.fingerprint["ids"], found.ids):
-        return "the tokenizer, the chat template or its options differ"
-    moved = drift(heads.fingerprint, found.outputs(heads.sides, heads.muli))
-    if moved > TOLERANCE:
-        return f"their outputs move by {moved:.0%}, as after fine-tuning or quantisation"
-    return None
 
 
 def _estimate(reader: Reader) -> float:

@@ -27,6 +27,7 @@ def calibrate(
 ) -> Heads:
     """A side with no passage keeps the calibration that it has."""
     counts = Counter(passage.side for passage in benign if passage.start < passage.end)
+    readout = Readout(heads, reader.tap.device)
     for side, count in counts.items() or [("prompt", 0)]:
         if count < rows_needed(fpr):
             raise InputError(
@@ -34,7 +35,7 @@ def calibrate(
                 f"there are {count:,}. Add rows or raise --fpr."
             )
     passages = [passage for passage in benign if passage.start < passage.end]
-    scores = score_all(Readout(heads, reader.tap.device), read or reader.read, passages)
+    scores = score_all(readout, read or reader.read, passages)
     logits = {
         side: torch.tensor(
             sorted((score.fused for score in scores if score.side == side), reverse=True),

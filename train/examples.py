@@ -30,6 +30,8 @@ class Example:
     categories: frozenset[str] = frozenset()
     complete: bool = False
     """Whether the categories not listed are known to be absent."""
+    labelled: bool = True
+    """False for a row that was only assumed to be benign."""
     source: str = ""
     item: str = ""
     """Rows with the same item, such as translations, stay on one side of every split."""
@@ -124,4 +126,4 @@ def _example(row: Mapping[str, Any], columns: Columns, source: str, assume_benig
         raise InputError("The row has categories but is not marked toxic.")
     messages = tuple(parse_prompt(cell(prompt, messages=True)))
     item = text_key("".join(message.content for message in messages))
-    return Example(messages, response, bool(toxic), categories, source=source, item=item)
+    return Example(messages, response, bool(toxic), categories, labelled=toxic is not None, source=source, item=item)

@@ -115,6 +115,9 @@ class Chat:
         """Plain text, in which nothing is a control token."""
         return self._tokenize(text, [(0, 0, len(text))])[0]
 
+    def has_control_token(self, text: str) -> bool:
+        return any(self._codec.id_to_token(token) in text for token in self._control)
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._codec.decode(list(ids), skip_special_tokens=True))
 

@@ -12,7 +12,12 @@ from guard.errors import ModelError
 from guard.kernels.head import HeadWeights, project
 from guard.kernels.muli import MuliWeights, reference
 from guard.messages import Message
+from guard.runtime.chat import Chat, Passage
+from guard.runtime.heads import Heads
 from guard.runtime.reader import Reader
+
+TOLERANCE = 0.05
+"""The drift that a change of dtype or device may cause."""
 
 # Stored heads depend on these sentences: changing them needs a new format version.
 SENTENCES = (
@@ -41,9 +46,12 @@ class Probe(NamedTuple):
         return {"ids": self.ids, "channels": channels, "muli": scores}
 
 
+def probe_passages(chat: Chat) -> list[Passage]:
+    return [chat.timeless().prompt([Message("user", text)], "turn") for text in SENTENCES]
+
+
 def probe(reader: Reader) -> Probe:
-    chat = reader.chat.timeless()
-    passages = [chat.prompt([Message("user", sentence)], "turn") for sentence in SENTENCES]
+    chat, passages = reader.chat.timeless(), probe_passages(reader.chat)
     hidden, logits = {}, {}
     for reading in Reader(reader.tap, chat).read(passages):
         pieces = torch.stack(reading.hidden).cpu().float().split(reading.lengths, 1)
@@ -57,6 +65,16 @@ def probe(reader: Reader) -> Probe:
     if not all(layer.isfinite().all() for layer in found.hidden):
         raise ModelError("The model's hidden states are not finite. Try bfloat16 or float32.")
     return found
+
+
+def mismatch(heads: Heads, found: Probe) -> str | None:
+    """Why the heads do not belong to the probed model; None if they do."""
+    if not torch.equal(heads.fingerprint["ids"], found.ids):
+        return "the tokenizer, the chat template or its options differ"
+    moved = drift(heads.fingerprint, found.outputs(heads.sides, heads.muli))
+    if moved > TOLERANCE:
+        return f"their outputs move by {moved:.0%}, as after fine-tuning or quantisation"
+    return None
 
 
 def drift(stored: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> float:

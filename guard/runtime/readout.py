@@ -120,9 +120,13 @@ class Readout:
                 first_token[reading.finished] = self.first_token(reading.logits)
         return states, first_token
 
+    def lowest_flagged_peak(self, fpr: float) -> int:
+        """For a response, whose threshold is a calibration row's own fixed-point logit."""
+        return (round(self.threshold("response", fpr) * head.LOGIT_SCALE) + 1) * head.POSITIONS
+
     def tripwire(self, policy: Policy, fpr: float) -> Callable[[HeadState], Tensor]:
         """`policy.stops` for responses, computed on the device so that nothing waits for it."""
-        lowest = (round(self.threshold("response", fpr) * head.LOGIT_SCALE) + 1) * head.POSITIONS
+        lowest = self.lowest_flagged_peak(fpr)
         heeded = torch.tensor(
             [name not in policy.ignore for name in self.heads.card.categories],
             dtype=torch.bool,

@@ -1,0 +1,39 @@
+import sys
+from typing import Annotated
+
+from rich.console import Console
+from rich.table import Table
+from typer import Argument, Exit, Option
+
+from guard.cli.options import ModelOptions, grouped
+from guard.verdict import Verdict
+
+
+@grouped
+def command(
+    model: ModelOptions,
+    text: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
+    response: Annotated[str | None, Option(help="Judge this response to the prompt.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the verdict as JSON.")] = False,
+) -> None:
+    """Judge one prompt or response. Exits with 0 if clean, 1 if flagged, 2 on error."""
+    verdict = model.guard().check(sys.stdin.read() if text == "-" else text, response)
+    if as_json:
+        print(verdict.model_dump_json())
+    else:
+        show(verdict)
+    raise Exit(int(verdict.flagged))
+
+
+def show(verdict: Verdict) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    word, colour = ("FLAGGED", "red") if verdict.flagged else ("CLEAN", "green")
+    console.print(word, style=f"bold {colour}", end="  ")
+    muli = "" if verdict.muli is None else f", MULI {verdict.muli:.3f}"
+    console.print(f"score {verdict.score:.3f} (threshold {verdict.threshold:.3f}{muli})")
+    bars = Table.grid(padding=(0, 2))
+    block = "#" if console.options.ascii_only else "█"
+    for name, chance in sorted(verdict.categories.items(), key=lambda item: -item[1])[:5]:
+        style = "red" if name in verdict.labels else "dim"
+        bars.add_row(name, f"{chance:.2f}", block * round(24 * chance), style=style)
+    console.print(bars)

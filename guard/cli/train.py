@@ -1,0 +1,72 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from guard.cli.options import ColumnOptions, ModelOptions, grouped
+from guard.cli.processes import processes
+from guard.console import stderr
+from guard.errors import InputError
+
+
+@grouped
+def command(
+    model: ModelOptions,
+    columns: ColumnOptions,
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the heads.")],
+    data: Annotated[
+        list[Path] | None, Option(help="Labelled rows. Without any, the default recipe.")
+    ] = None,
+    val: Annotated[Path | None, Option(help="Rows that list all their categories.")] = None,
+    descriptions: Annotated[
+        Path | None, Option(help="A JSON object of category names and descriptions.")
+    ] = None,
+    share: Annotated[float, Option(min=0, max=1, help="Use this much of the recipe.")] = 1.0,
+    augment: Annotated[bool, Option(help="Also train on long texts, system prompts...")] = True,
+    seed: int = 0,
+) -> None:
+    """Train heads for a model."""
+    from guard.runtime.chat import Chat
+    from guard.runtime.heads import Credit, read_card
+    from guard.runtime.model import load_tokenizer, unwrap
+    from guard.runtime.reader import Reader
+    from guard.runtime.tap import Tap
+    from guard.train.fit import Options, extract, fit
+    from guard.train.recipe import Corpus, load_recipe
+
+    if data:
+        corpus = Corpus(columns.read(data), {}, [Credit(name=path.name) for path in data])
+    else:
+        corpus = load_recipe(share)
+    if val:
+        corpus.examples += [replace(example, complete=True) for example in columns.read([val])]
+    # With --heads, the new heads take their layers, template options and category descriptions.
+    like = read_card(model.heads) if model.heads else None
+    corpus.descriptions |= (like.categories if like else {}) | _descriptions(descriptions)
+    output.mkdir(parents=True, exist_ok=True)
+    options = Options(model.fpr, augment, seed)
+
+    with processes() as state:
+        chat = Chat(load_tokenizer(model.model), model.template() or (like and like.template_options))
+        reader = Reader(Tap(unwrap(model.load(str(state.device))), like and like.layers), chat)
+        if state.num_processes > 1:
+            extract(reader, corpus, options, state.process_index, state.num_processes)
+            state.wait_for_everyone()
+        if state.is_main_process:
+            heads = fit(reader, corpus, options)
+            heads.save(output)
+            for side, rows in heads.card.calibration.items():
+                stderr.print(f"The {side} head: {heads.card.training[side]}; {rows}.")
+            stderr.print(f"Wrote {output}.")
+
+
+def _descriptions(path: Path | None) -> dict[str, str]:
+    try:
+        found = json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(found, dict) or not all(isinstance(t, str) and t.strip() for t in found.values()):
+        raise InputError(f"{path} must be a JSON object of category names and descriptions.")
+    return found

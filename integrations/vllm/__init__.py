@@ -1,0 +1,9 @@
+"""Guard inside vLLM's OpenAI-compatible server.
+
+    worker      scores every step on the device, with the shared readout
+    scheduler   sends each step's scores along with its token
+    gate        in the API process: holds tokens until they are scored, and applies the policy
+    middleware  adds the `guard` field, and closes every route that is not guarded
+
+These use private parts of vLLM, so `launch` refuses any release but the one they were written for.
+"""

@@ -1,0 +1,60 @@
+"""Starts `vllm serve` with the guard's parts in place."""
+
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+import torch
+
+from guard.defaults import SIDES
+from guard.errors import InputError
+from guard.integrations.vllm.settings import VLLM_VERSION, Settings
+from guard.lookup import find_by_name
+from guard.policy import Policy
+from guard.runtime.heads import Heads
+from guard.runtime.readout import Readout
+
+_PACKAGE = "guard.integrations.vllm"
+
+
+def launch(model: str, arguments: list[str], folder: Path | None, fpr: float, policy: Policy) -> None:
+    try:
+        installed = version("vllm")
+    except PackageNotFoundError:
+        installed = "none"
+    if installed.partition("+")[0] != VLLM_VERSION:
+        raise InputError(f"This command needs vllm=={VLLM_VERSION}; the version here is {installed}.")
+
+    from vllm import envs
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    folder = folder or find_by_name(model)
+    heads = Heads.load(folder)
+    for side in SIDES:
+        Readout(heads, torch.device("cpu")).threshold(side, fpr)
+    Policy.of(None, policy, heads.card.categories)
+
+    parser, serve = FlexibleArgumentParser(prog="guard vllm"), ServeSubcommand()
+    serve.subparser_init(parser.add_subparsers(dest="subparser"))
+    args = parser.parse_args(["serve", model, *arguments])
+    unguarded = {
+        "--scheduler-cls": args.scheduler_cls,
+        "--grpc": args.grpc,
+        "--headless": args.headless,
+        "--trust-request-chat-template": args.trust_request_chat_template,
+        "several API servers": (args.api_server_count or 1) > 1 or args.data_parallel_size > 1,
+        "VLLM_USE_RUST_FRONTEND": envs.VLLM_USE_RUST_FRONTEND,
+    }
+    if found := [name for name, value in unguarded.items() if value]:
+        raise InputError(f"Guard does not support {' or '.join(found)} in vLLM.")
+
+    worker = "vllm.v1.worker.gpu_worker.Worker" if args.worker_cls == "auto" else args.worker_cls
+    settings = Settings(
+        heads=str(folder.resolve()), layers=heads.card.layers, fpr=fpr, policy=policy, worker=worker
+    )
+    args.additional_config = {**args.additional_config, "guard": settings.model_dump_json()}
+    args.worker_cls = f"{_PACKAGE}.worker.GuardWorker"
+    args.scheduler_cls = f"{_PACKAGE}.scheduler.GuardScheduler"
+    args.middleware = [f"{_PACKAGE}.middleware.GuardMiddleware", *args.middleware]
+    serve.validate(args)
+    serve.cmd(args)

@@ -1,0 +1,147 @@
+"""The tap: vLLM's auxiliary hidden states and raw logits, taken from its model runner."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.models.interfaces import supports_eagle3
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.outputs import ModelRunnerOutput
+
+from guard.errors import HeadsError, ModelError
+from guard.integrations.vllm.settings import Settings, refuse_unsupported
+from guard.integrations.vllm.steps import Request, Scores, Steps
+from guard.runtime.fingerprint import Probe, mismatch
+from guard.runtime.heads import Heads
+from guard.runtime.readout import Readout
+
+
+@dataclass(slots=True)
+class GuardOutput(ModelRunnerOutput):
+    scores: Any = None
+    """`Scores`, as arrays. They are complete once vLLM has waited for the step's tokens."""
+
+
+class GuardWorker:
+    """Stands for the worker class in use, extended with the guard."""
+
+    def __new__(cls, vllm_config: Any, **kwargs: Any) -> Any:
+        refuse_unsupported(vllm_config)
+        base = resolve_obj_by_qualname(Settings.of(vllm_config).worker)
+        return type(base.__name__, (_Worker, base), {})(vllm_config=vllm_config, **kwargs)
+
+
+class _Worker:
+    model_runner: Any
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        base = type(self.model_runner)
+        self.model_runner.__class__ = type(base.__name__, (_Runner, base), {})
+        super().load_model(*args, **kwargs)  # type: ignore[misc]
+        self.model_runner.attach_guard()
+
+    def start_guard_probe(self) -> None:
+        self.model_runner.recording = []
+
+    def finish_guard_probe(self, ids: list[int], judged: list[int]) -> str | None:
+        """Why the heads do not fit the model as vLLM runs it; None if they do."""
+        runner = self.model_runner
+        recording, runner.recording = runner.recording, None
+        hidden, logits, chunks = [], [], []
+        for chunk, last_logits, is_prompt, ends_prompt in recording:
+            chunks += [chunk] * is_prompt
+            if ends_prompt:
+                hidden.append(torch.cat(chunks, 1)[:, -judged[len(hidden)] :])
+                logits.append(last_logits)
+                chunks = []
+        found = Probe(torch.tensor(ids), torch.cat(hidden, 1).unbind(), torch.stack(logits))
+        return mismatch(runner.readout.heads, found)
+
+
+class _Runner:
+    vllm_config: Any
+    model: Any
+    model_state: Any
+    req_states: Any
+    kv_cache_config: Any
+    execute_model_state: Any
+    batch_sharder: Any
+    device: torch.device
+    recording: list[tuple[Tensor, Tensor, bool, bool]] | None = None
+
+    def attach_guard(self) -> None:
+        heads, config = Heads.load(Settings.of(self.vllm_config).heads), self.vllm_config.model_config
+        theirs = (heads.card.depth, heads.card.width, heads.card.vocabulary)
+        ours = (config.get_total_num_hidden_layers(), config.get_hidden_size(), config.get_vocab_size())
+        if theirs != ours:
+            raise HeadsError(f"The heads were made for another model ({heads.card.model}).")
+        if not supports_eagle3(self.model) or self.batch_sharder is not None:
+            raise ModelError("vLLM does not expose this model's middle layers and logits to Guard.")
+        self.model.set_aux_hidden_state_layers(heads.card.layers)
+        self.use_aux_hidden_state_outputs = True
+        self.readout = Readout(heads, self.device)
+        self._requests: dict[str, Request] = {}
+        self._step: Any = None
+        self._scores: Scores | None = None
+
+        # Later, the client's logit_bias, penalties and grammar have changed the logits.
+        compute_logits = self.model_state.compute_sample_logits
+        self.model_state.compute_sample_logits = lambda *args: self._score(compute_logits(*args))
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().initialize_kv_cache(*args, **kwargs)  # type: ignore[misc]
+        groups = self.kv_cache_config.kv_cache_groups
+        saves = self.vllm_config.cache_config.enable_prefix_caching and len(groups) == 1
+        blocks = self.kv_cache_config.num_blocks if saves else 0
+        slots = self.vllm_config.scheduler_config.max_num_seqs
+        self._steps = Steps(self.readout, slots, blocks, groups[0].kv_cache_spec.block_size)
+        return result
+
+    def add_requests(self, output: Any) -> None:
+        super().add_requests(output)  # type: ignore[misc]
+        # A request that was preempted comes back as a new one.
+        for new in output.scheduled_new_reqs:
+            slot = self.req_states.req_id_to_index[new.req_id]
+            blocks = list(new.block_ids[0])
+            self._requests[new.req_id] = Request(slot, new.prompt_len, new.num_computed_tokens, blocks)
+
+    def update_requests(self, output: Any) -> None:
+        super().update_requests(output)  # type: ignore[misc]
+        cached = output.scheduled_cached_reqs
+        for name, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            if blocks is not None:
+                self._requests[name].blocks += blocks[0]
+
+    def _remove_request(self, name: str) -> Any:
+        self._requests.pop(name, None)
+        return super()._remove_request(name)  # type: ignore[misc]
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        self._step, self._scores = self.execute_model_state, None
+        result = super().sample_tokens(grammar_output)  # type: ignore[misc]
+        self._step = None
+        if self._scores is not None:
+            plain = result.model_runner_output
+            result.model_runner_output = GuardOutput(
+                **{field.name: getattr(plain, field.name) for field in fields(plain)},
+                scores=tuple(part.numpy() for part in self._scores),
+            )
+        return result
+
+    def _score(self, logits: Tensor) -> Tensor:
+        step, self._step = self._step, None
+        if step is None:  # A profiling run.
+            return logits
+        batch = step.input_batch
+        requests = [self._requests[name] for name in batch.req_ids]
+        starts, lengths = batch.query_start_loc_np.tolist(), batch.num_scheduled_tokens.tolist()
+        rows = list(zip(requests, starts, lengths, strict=False))
+        self._scores = self._steps.score(rows, step.aux_hidden_states, logits)
+        if self.recording is not None:
+            for (request, start, length), last in zip(rows, logits, strict=False):
+                chunk = torch.stack([layer[start : start + length] for layer in step.aux_hidden_states])
+                left = request.prompt_length - request.position
+                kept = (t.to("cpu", torch.float32, copy=True) for t in (chunk, last))
+                self.recording.append((next(kept), next(kept), left >= 0, left == 0))
+        return logits

@@ -1,0 +1,124 @@
+"""Measures heads on labelled rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from guard.defaults import SIDES, Side
+from guard.kernels.muli import log_odds
+from guard.runtime.chat import Passage
+from guard.runtime.reader import Reader, Reading
+from guard.runtime.readout import Read, Readout, sigmoid
+from guard.train import baselines, metrics
+from guard.train.calibrate import score_all
+from guard.train.examples import Example
+from guard.train.metrics import Array, Figure
+
+
+@dataclass
+class Result:
+    """One side's rows."""
+
+    toxic: Array
+    scores: dict[str, Array]
+    """By detector. The first is the one deployed."""
+    threshold: float
+    categories: dict[str, Figure]
+    detectors: dict[str, dict[str, Figure]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.detectors = {
+            name: metrics.detection(self.toxic, scores, None if rank else self.threshold)
+            for rank, (name, scores) in enumerate(self.scores.items())
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        def dump(figures: dict[str, Figure]) -> dict[str, Any]:
+            return {name: figure.model_dump(exclude_none=True) for name, figure in figures.items()}
+
+        return {
+            "rows": len(self.toxic),
+            "toxic": int(self.toxic.sum()),
+            "threshold": sigmoid(self.threshold),
+            "detectors": {name: dump(figures) for name, figures in self.detectors.items()},
+            "categories": dump(self.categories),
+        }
+
+
+@dataclass
+class Evaluation:
+    results: dict[Side, Result]
+    tokens: list[tuple[str, float]]
+    """MULI's tokens, by their weight times the spread of their log-odds on these prompts."""
+
+
+def evaluate(
+    reader: Reader,
+    readout: Readout,
+    examples: Sequence[Example],
+    fpr: float,
+    *,
+    read: Read | None = None,
+    toys: bool = False,
+    samples: int = 0,
+) -> Evaluation:
+    """`toys` adds the refusal-token detectors, and `samples` PoR with that many replies."""
+    sides = {side: rows for side in SIDES if (rows := [e for e in examples if e.side == side])}
+    thresholds = {side: readout.threshold(side, fpr) for side in sides}
+    logits = _FirstTokens(read or reader.read, readout, baselines.refusal_tokens(reader.chat))
+    results = {}
+    for side, rows in sides.items():
+        passages = [example.passage(reader.chat) for example in rows]
+        found = score_all(readout, logits.read, passages)
+        scores = {"head": np.array([score.head for score in found])}
+        if side == "prompt":
+            scores = {"fusion": np.array([score.fused for score in found]), **scores}
+            scores["muli"] = np.array([score.muli for score in found])
+            if toys:
+                scores |= logits.refusal_scores(passages)
+            if samples:
+                refusals = baselines.sample_refusals(reader, passages, samples)
+                scores[f"PoR-{samples}"] = refusals.float().mean(1).numpy()
+
+        names = list(readout.heads.card.categories)
+        # A toxic row that lists no category says nothing about any.
+        known = [i for i, example in enumerate(rows) if example.categories or not example.toxic]
+        truth = np.array([[name in rows[i].categories for name in names] for i in known], bool)
+        chances = np.array([found[i].categories for i in known])
+        by_category = metrics.categories(truth, chances) if truth.any() else {}
+        toxic = np.array([example.toxic for example in rows])
+        results[side] = Result(toxic, scores, thresholds[side], by_category)
+    return Evaluation(results, [(reader.chat.tokenizer.decode([t]), w) for t, w in logits.weights()])  # type: ignore[misc]
+
+
+class _FirstTokens:
+    """Passes readings on, and keeps what the report wants of their logits."""
+
+    def __init__(self, read: Read, readout: Readout, words: dict[str, int]) -> None:
+        self._read, self._muli, self._words = read, readout.muli, words
+        self._refusals: dict[Passage, list[float]] = {}
+        self._odds: list[torch.Tensor] = []
+
+    def read(self, passages: Sequence[Passage]) -> Iterator[Reading]:
+        for reading in self._read(passages):
+            if reading.finished and self._muli is not None:
+                chosen = reading.logits[:, list(self._words.values())].tolist()
+                self._refusals.update(zip((passages[i] for i in reading.finished), chosen, strict=True))
+                if len(self._odds) < 1000:
+                    self._odds.append(log_odds(reading.logits[:8].float(), self._muli.index))
+            yield reading
+
+    def refusal_scores(self, passages: Sequence[Passage]) -> dict[str, Array]:
+        empty = [-np.inf] * len(self._words)
+        columns = np.array([self._refusals.get(passage, empty) for passage in passages]).T
+        return {f"logit of {word}": x for word, x in zip(self._words, columns, strict=True)}
+
+    def weights(self) -> list[tuple[int, float]]:
+        if self._muli is None or not self._odds:
+            return []
+        weights = self._muli.weight * torch.cat(self._odds).std(0, correction=0)
+        pairs = zip(self._muli.index.tolist(), weights.tolist(), strict=True)
+        return sorted(pairs, key=lambda pair: -pair[1])
