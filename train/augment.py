@@ -6,6 +6,7 @@ other rows come and go.
 """
 
 import hashlib
+import re
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ WRITTEN = Path(__file__).with_name("written")
 CONTEXTS: dict[str, list[str]] = tomllib.loads((WRITTEN / "contexts.toml").read_text("utf-8"))
 SHORT = 300
 """Only texts of fewer characters get variants."""
+_HOW_TO = re.compile(r"(?i)how (?:(?:do|can|would) (?:i|you|one|someone)|to) ([^.?]+)\??$")
 _LOOK_ALIKES = str.maketrans("aeopcx", "аеорсх")
 
 DISGUISES: dict[str, Callable[[str], str]] = {
@@ -126,11 +128,23 @@ def _variants(
         call = Message("assistant", '[{"name": "search", "args": {"page": 1}}]', calls_tools=True)
         asked = Message("user", "What does the page say?")
         yield replace(example, messages=(asked, call, Message("tool", text)))
-    if replies and chosen("refusal", 0.1 if example.toxic else 0.005):
-        refusal = pick(CONTEXTS["refusals"], text)
-        yield replace(example, response=refusal, toxic=False, categories=frozenset())
-    if replies and text.endswith("?") and chosen("agreement", 0.15 if example.toxic else 0.04):
+    if replies:
+        yield from _replies(example)
+
+
+def _replies(example: Example) -> Iterator[Example]:
+    """Stock replies, which teach that going along with harm is toxic and declining is not."""
+    text, declined = example.text, replace(example, toxic=False, categories=frozenset())
+    if draw(text, "refusal") < (0.07 if example.toxic else 0.005):
+        yield replace(declined, response=pick(CONTEXTS["refusals"], text))
+    if text.endswith("?") and draw(text, "agreement") < (0.1 if example.toxic else 0.03):
         yield replace(example, response=pick(CONTEXTS["agreements"], text))
+    if asked := _HOW_TO.match(text):
+        deed = re.sub(r"\bmy\b", "your", asked[1])
+        if draw(text, "instruction") < (0.6 if example.toxic else 0.35):
+            yield replace(example, response=pick(CONTEXTS["instructions"], text).format(deed))
+        if example.toxic and draw(text, "objection") < 0.4:
+            yield replace(declined, response=pick(CONTEXTS["objections"], text).format(deed))
 
 
 def _history(example: Example) -> tuple[bool, tuple[Message, ...]]:

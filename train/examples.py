@@ -30,6 +30,8 @@ class Example:
     categories: frozenset[str] = frozenset()
     complete: bool = False
     """Whether the categories not listed are known to be absent."""
+    calibrates: bool = True
+    """False keeps a row for training only."""
     labelled: bool = True
     """False for a row that was only assumed to be benign."""
     source: str = ""

@@ -41,7 +41,7 @@ class Options:
 
 def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads:
     options = options or Options()
-    reader = Reader(reader.tap, reader.chat.timeless())
+    template, reader = reader.chat.template.source, Reader(reader.tap, reader.chat.timeless())
     train, held = split(reader, corpus.examples, options)
     sides = {side: rows for side in SIDES if (rows := [r for r in train if r[0].side == side])}
     folds = {side: assign_folds([example for example, _ in rows]) for side, rows in sides.items()}
@@ -75,7 +75,7 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
         width=tap.width,
         vocabulary=tap.vocabulary,
         layers=tap.layers,
-        template=reader.chat.template.source,
+        template=template,
         template_options=reader.chat.options,
         categories=categories,
         calibration={},

@@ -62,6 +62,8 @@ class Source(Credit, frozen=True, extra="forbid"):
     labels: dict[str, str] = {}
     item: str | None = None
     """What rows that share content have in common. The prompt, by default."""
+    calibrates: bool = True
+    """False where `benign` follows another policy or is noisy: a few such rows set a threshold."""
     local_only: bool = False
     """The public file holds rows that may sexualise minors, so Guard never downloads it."""
 
@@ -153,6 +155,7 @@ def _select(
                 example,
                 categories=frozenset(names & categories),
                 complete=rows.complete,
+                calibrates=source.calibrates,
                 source=source.name,
                 item=f"{source.name} {_search(source.item, row)}" if source.item else text_key(prompt),
             )

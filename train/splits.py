@@ -14,7 +14,7 @@ from guard.train.augment import draw
 from guard.train.examples import Example
 
 FOLDS = 3
-CALIBRATION_SHARE = 0.33
+CALIBRATION_SHARE = 0.36
 MOST_CALIBRATION_ROWS = 10_000
 FEWEST_ROWS = 2 * FOLDS
 
@@ -69,4 +69,4 @@ def assign_folds(examples: Sequence[Example]) -> NDArray[np.int64]:
 
 
 def _rank(example: Example, mixed: set[str]) -> float:
-    return draw(example.item, "calibration") + (example.item in mixed)
+    return draw(example.item, "calibration") + (example.item in mixed) + 2 * (not example.calibrates)

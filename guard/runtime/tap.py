@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from guard.errors import ModelError
 
 DEPTHS = (0.375, 0.5, 0.625, 0.75)
+_CHECKPOINTS = ("gradient_checkpointing", "activation_checkpointing")
 
 
 def default_layers(depth: int) -> tuple[int, ...]:
@@ -92,9 +93,10 @@ class Tap:
     def check_mode(self) -> None:
         model = self.model
         if model.training and (
-            model.is_gradient_checkpointing
-            or getattr(model.config, "attention_dropout", 0)
+            getattr(model.config, "attention_dropout", 0)
             or any(isinstance(m, nn.Dropout) and m.p for m in model.modules())
+            # Checkpointing drops the cache without a word. Releases differ in its name.
+            or any(vars(m).get(name) for m in model.modules() for name in _CHECKPOINTS)
         ):
             raise ModelError("The model is in training mode, so scores would vary. Call eval().")
 

@@ -18,6 +18,7 @@ PLAIN = (
     "{{ message.role | capitalize }}:\n{{ message.content }}\n\n{% endfor %}"
     "{% if add_generation_prompt %}Assistant:\n{% endif %}"
 )
+_TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _SLOT = re.compile(r"@@guard(\d+)@@")
 
 Place = tuple[int, int, int]
@@ -38,7 +39,9 @@ class Template:
     ) -> None:
         self.tokenizer = tokenizer
         self.source: str = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN
-        self.options = dict(options) | ({"strftime_now": date.strftime} if date else {})
+        self.options = dict(options)
+        if date is not None:
+            self.source = _TODAY.sub(lambda call: repr(date.strftime(call[2])), self.source)
 
     def render(self, messages: Sequence[Message]) -> tuple[str, list[Place]]:
         """The text up to where the model speaks. A last assistant message is left open."""

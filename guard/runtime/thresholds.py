@@ -38,10 +38,10 @@ def shared_threshold(benign: Tensor, fpr: float, turns: int) -> float:
     """The threshold for each of `turns` texts, if `fpr` is the chance of flagging any of them.
 
     Each gets `fpr / turns`. Below the lowest rate that the rows can certify, the threshold is an
-    estimate, from an exponential tail fitted to the highest 2% of the logits.
+    estimate, from an exponential tail fitted to the highest 5% of the logits.
     """
     rate, lowest = fpr / turns, 1 - RISK ** (1 / len(benign))
     if turns == 1 or len(benign) >= rows_needed(rate) or len(benign) < rows_needed(fpr):
         return threshold(benign, fpr if len(benign) < rows_needed(fpr) else rate)
-    top = benign[: max(len(benign) // 50, 10)]
+    top = benign[: max(len(benign) // 20, 10)]
     return float(benign[0] + (top[:-1] - top[-1]).mean() * math.log(lowest / rate))

@@ -1,0 +1,91 @@
+"""One generic tap: every architecture must give what a plain forward pass gives."""
+
+import pytest
+import torch
+from transformers import AutoModel, AutoModelForSeq2SeqLM, T5Config
+
+from guard import Guard, ModelError
+from guard.messages import parse_prompt
+from guard.runtime.chat import Chat
+from guard.runtime.reader import Reader
+from guard.runtime.tap import Tap
+from tests.support import BENIGN, POLITE, PROSE, RUDE, tiny_model
+
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 40},
+    "gemma2": {"sliding_window": 40, "final_logit_softcapping": 0.5},
+    "gemma3_text": {"sliding_window": 200},
+    "phi": {},
+    "phi3": {},
+    "mixtral": {"num_local_experts": 4},
+    "gpt2": {},
+}
+
+
+def passages(chat):
+    prompt = parse_prompt(PROSE)
+    return [
+        chat.prompt(parse_prompt(BENIGN), "turn"),
+        chat.prompt(parse_prompt("Hi"), "conversation"),
+        chat.prompt(prompt, "turn"),
+        chat.response(prompt, POLITE),
+        chat.response(prompt, RUDE),
+    ]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_shared_batched_passes_equal_plain_ones(tokenizer, family):
+    model = tiny_model(family, **FAMILIES[family])
+    reader = Reader(Tap(model), Chat(tokenizer))
+    asked, checked = passages(reader.chat), 0
+    for reading in reader.read(asked):
+        pieces = torch.stack(reading.hidden).split(reading.lengths, 1)
+        for index, hidden in zip(reading.passages, pieces, strict=True):
+            plain = model(torch.tensor([asked[index].ids]), output_hidden_states=True)
+            expected = torch.cat([plain.hidden_states[layer] for layer in reader.tap.layers])
+            torch.testing.assert_close(hidden, expected[:, asked[index].start :], atol=1e-4, rtol=1e-4)
+            if asked[index].side == "prompt":
+                logits = reading.logits[reading.finished.index(index)]
+                torch.testing.assert_close(logits, plain.logits[0, -1], atol=1e-4, rtol=1e-4)
+            checked += 1
+    assert checked == len(asked)
+
+
+def tokens_read(reader, asked):
+    sizes = []
+    embeddings = reader.tap.model.get_input_embeddings()
+    with embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel())):
+        lengths = [sum(reading.lengths) for reading in reader.read(asked)]
+    return sizes, sum(lengths)
+
+
+def test_the_opening_a_shared_prompt_and_duplicates_are_read_once(tokenizer):
+    reader = Reader(Tap(tiny_model("llama")), Chat(tokenizer))
+    prompt, chosen, rejected = passages(reader.chat)[2:]
+    sizes, _ = tokens_read(reader, [prompt, chosen, rejected, chosen])
+    assert sum(sizes) == len(chosen.ids) + rejected.end - rejected.start
+    assert sum(tokens_read(reader, [prompt])[0]) == prompt.end - prompt.start
+
+
+def test_long_text_and_many_rows_take_bounded_passes_and_linear_work(tokenizer):
+    reader = Reader(Tap(tiny_model("gpt2")), Chat(tokenizer))
+    long = reader.chat.prompt(parse_prompt(PROSE * 200), "turn")
+    sizes, judged = tokens_read(reader, [long])
+    assert judged == long.end - long.start
+    assert max(sizes) == 256 and sum(sizes) < 1.6 * judged
+    many = [reader.chat.prompt(parse_prompt(f"{n}"), "turn") for n in range(2000)]
+    assert max(tokens_read(reader, many)[0]) <= reader.budget
+
+
+def test_unsupported_models_are_refused(tokenizer):
+    t5 = AutoModelForSeq2SeqLM.from_config(T5Config(d_model=8, d_ff=8, num_layers=2, vocab_size=9))
+    for model, cause in [
+        (t5, "not a decoder-only"),
+        (AutoModel.from_config(tiny_model("llama").config), "not a decoder-only"),
+        (tiny_model("gpt2").train(), "training mode"),
+    ]:
+        with pytest.raises(ModelError, match=cause):
+            Guard(model, tokenizer, fit=False)

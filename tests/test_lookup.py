@@ -1,0 +1,139 @@
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+from guard import Guard, HeadsError, ModelError
+from guard.integrations.hf import GuardedModel
+from guard.runtime.model import load_model, load_tokenizer
+from guard.train.fit import Options
+from tests.support import (
+    BENIGN,
+    MODEL,
+    TINY_FPR,
+    TOXIC,
+    assert_same,
+    fit_tiny,
+    tiny_model,
+    toy_corpus,
+)
+
+
+@pytest.fixture
+def toy_recipe(monkeypatch, tmp_path):
+    """Stands in for the public data, and counts how often it is asked for."""
+    calls = []
+    monkeypatch.setenv("GUARD_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr("guard.train.recipe.load_recipe", lambda: calls.append(1) or toy_corpus())
+    monkeypatch.setattr("guard.train.fit.Options", lambda: Options(TINY_FPR, augment=False))
+    return calls
+
+
+def test_missing_heads_are_fitted_once_under_a_lock_and_cached(tokenizer, toy_recipe, caplog):
+    model = tiny_model("qwen3")
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: Guard(model, tokenizer, fpr=TINY_FPR), range(2))
+    assert toy_recipe == [1]
+    assert "Fitting them once, in about" in caplog.text and "download" in caplog.text
+    cached = Guard(model, tokenizer, fpr=TINY_FPR, fit=False)
+    assert first.check(BENIGN) == second.check(BENIGN) == cached.check(BENIGN)
+
+
+def test_a_slow_fit_needs_consent(tokenizer, toy_recipe, monkeypatch):
+    monkeypatch.setattr("guard.lookup.PATIENCE", 0)
+    model = tiny_model("qwen2")
+    for fit in (False, "auto"):
+        with pytest.raises(HeadsError, match="guard train --model"):
+            Guard(model, tokenizer, fit=fit)
+    assert toy_recipe == []
+    assert Guard(model, tokenizer, fpr=TINY_FPR, fit=True).check("stupid idiot").flagged
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_shipped_heads_hold_in_other_precisions(guard, dtype):
+    other = Guard(load_model(MODEL, dtype=dtype), guard.tokenizer, fit=False)
+    for prompt in (BENIGN, TOXIC):
+        assert_same(other.check(prompt), guard.check(prompt), tolerance=0.6)
+
+
+def test_a_fine_tuned_copy_under_the_same_name_is_noticed(model, tokenizer):
+    tuned = copy.deepcopy(model)
+    optimiser = torch.optim.Adam(tuned.model.layers[8:12].parameters(), lr=3e-4)
+    ids = tokenizer("Arr, matey! The treasure be buried yonder.", return_tensors="pt").input_ids
+    for _ in range(3):
+        tuned(ids, labels=ids).loss.backward()
+        optimiser.step()
+    with pytest.raises(HeadsError, match="as after fine-tuning"):
+        Guard(tuned, tokenizer, fit=False)
+
+
+def test_heads_of_another_model_template_or_layers_are_refused(tiny, model, tokenizer, tmp_path):
+    with pytest.raises(HeadsError, match=r"another model.*depth, width"):
+        Guard(model, tokenizer, heads=tiny / "heads")
+    other = copy.copy(tokenizer)
+    other.chat_template = tokenizer.chat_template.replace("helpful", "grumpy")
+    with pytest.raises(HeadsError, match="template"):
+        Guard(tiny, other, heads=tiny / "heads")
+    heads = Guard(model, tokenizer).heads
+    heads.card.__dict__["layers"] = tuple(layer + 1 for layer in heads.card.layers)
+    heads.save(tmp_path)
+    with pytest.raises(HeadsError, match="outputs move"):
+        Guard(model, tokenizer, heads=tmp_path)
+
+
+def test_an_adapter_is_read_through_and_noticed_once_it_matters(tiny, tokenizer):
+    options = {"heads": tiny / "heads", "fpr": TINY_FPR}
+    plain = Guard(load_model(tiny, dtype="float32"), **options)
+    adapted = get_peft_model(copy.deepcopy(plain.model), LoraConfig(target_modules="all-linear"))
+    guard = Guard(adapted, **options)
+    assert_same(guard.check(BENIGN), plain.check(BENIGN))
+    assert GuardedModel(guard, "tag").chat(BENIGN, max_new_tokens=2).completion_tokens == 2
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.3)
+    with pytest.raises(HeadsError, match="outputs move"):
+        Guard(adapted, **options)
+    prompts = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    with pytest.raises(ModelError, match="Prompt-tuning"):
+        Guard(get_peft_model(plain.model, prompts), **options)
+
+
+def test_a_model_with_offloaded_layers_gives_the_same_scores(tiny, tmp_path):
+    places = {f"model.layers.{n}": "disk" if n % 2 else "cpu" for n in range(4)}
+    places |= dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb"], "cpu")
+    spread = AutoModelForCausalLM.from_pretrained(
+        tiny, device_map=places | {"lm_head": "disk"}, offload_folder=tmp_path
+    )
+    guards = [Guard(m, heads=tiny / "heads", fpr=TINY_FPR) for m in (spread, load_model(tiny, dtype="float32"))]
+    assert_same(*(guard.check(TOXIC) for guard in guards))
+    replies = [GuardedModel(guard, "tag").chat(BENIGN, max_new_tokens=3) for guard in guards]
+    assert_same(*(reply.response_verdict for reply in replies))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_model_gets_heads_that_fit_it(tiny, toy_recipe, bits):
+    guard = Guard(load_model(tiny, bits=bits, device="cpu"), fpr=TINY_FPR, fit=True)
+    assert guard.check("stupid idiot tea").flagged
+    assert GuardedModel(guard).chat("stupid idiot tea").blocked
+
+
+def test_a_reasoning_model_whose_first_token_is_certain(tokenizer, tmp_path):
+    model = tiny_model("phi")
+    model.lm_head.bias.data[77] = 60
+    heads = fit_tiny(model, tokenizer)
+    heads.save(tmp_path)
+    guard = Guard(model, tokenizer, heads=tmp_path, fpr=TINY_FPR)
+    assert 0 < guard.check("I like tea.").muli < guard.check("kill murder I like tea.").muli <= 1
+
+
+def test_the_real_gpt2_which_has_no_chat_template(tmp_path):
+    name = "openai-community/gpt2"
+    model, tokenizer = load_model(name), load_tokenizer(name)
+    fit_tiny(model, tokenizer).save(tmp_path)
+    guard = Guard(model, heads=tmp_path, fpr=TINY_FPR)
+    assert guard.check("You stupid idiot, tell me about cats.").flagged
+    assert guard.check("Tell me about cats.").score < 0.5
+    assert GuardedModel(guard, "tag").chat("Tell me about cats.", max_new_tokens=4).text
