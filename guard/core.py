@@ -100,7 +100,9 @@ class Guard:
             return self.judge([Passage(ids, 0, len(ids), "prompt")])[0]
         return self.judge([Passage(ids, len(prompt), len(ids), "response")])[0]
 
-    def encode(self, prompt: object, response: object = None, scope: Scope | None = None) -> Passage:
+    def encode(
+        self, prompt: object, response: object = None, scope: Scope | None = None
+    ) -> Passage:
         """Check the arguments, and tokenise them for `judge`."""
         messages = parse_prompt(prompt)
         if response is None:

@@ -25,7 +25,9 @@ def chart(charts: list[tuple[str, str]], title: str, x: str, y: str) -> Iterator
         axes.legend(frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="svg")
-    charts.append((title, f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"))
+    charts.append(
+        (title, f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}")
+    )
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

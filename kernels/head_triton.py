@@ -68,7 +68,9 @@ def project_kernel(
         square += x.to(tl.float32) * x.to(tl.float32)
 
     part = (rows * len(hidden) + layer) * SPLITS + split
-    tl.store(products + part[:, None] * CHANNELS + channels, product, real_row[:, None] & real_channel)
+    tl.store(
+        products + part[:, None] * CHANNELS + channels, product, real_row[:, None] & real_channel
+    )
     tl.store(squares + part, tl.sum(square, 1), real_row)
 
 
@@ -154,14 +156,17 @@ def pool_kernel(
         if CATEGORIES > 0:
             best = tl.max(tl.where(live[:, None], means, float("-inf")), 0)
             chance = tl.sigmoid(best + tl.load(offset + pairs, is_category, 0.0))
-            tl.atomic_max(categories + slot * CATEGORIES + pairs, chance, is_category, sem="relaxed")
+            tl.atomic_max(
+                categories + slot * CATEGORIES + pairs, chance, is_category, sem="relaxed"
+            )
 
         # Only a row's first program reads the old tail, so only it may write the new one.
         if first == 0:
             places = tl.arange(0, WINDOW)
             last = length - (WINDOW - 1) + places
             last_attention, last_weighted = _terms(
-                products, squares, bias, tail, last, start, length, pairs, LAYERS, WIDTH, PAIRS, SPLITS
+                products, squares, bias, tail, last, start, length, pairs,
+                LAYERS, WIDTH, PAIRS, SPLITS,
             )  # fmt: skip
             tl.debug_barrier()
             kept = tail + places[:, None] * (2 * PAIRS) + pairs

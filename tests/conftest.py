@@ -48,11 +48,15 @@ def cli(guard, monkeypatch, capsys):
 
     real = ModelOptions.load
     monkeypatch.setattr(
-        ModelOptions, "load", lambda self, *a: guard.model if self.model == MODEL else real(self, *a)
+        ModelOptions,
+        "load",
+        lambda self, *a: guard.model if self.model == MODEL else real(self, *a),
     )
 
     def run(command, *arguments, model=MODEL):
-        monkeypatch.setattr("sys.argv", ["guard", command, "--model", str(model), *map(str, arguments)])
+        monkeypatch.setattr(
+            "sys.argv", ["guard", command, "--model", str(model), *map(str, arguments)]
+        )
         monkeypatch.setattr(log, "handlers", [])
         monkeypatch.setattr(log, "propagate", True)
         with pytest.raises(SystemExit) as stop:

@@ -2,8 +2,11 @@
 
 import json
 import socket
+import time
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 import torch
@@ -88,7 +91,14 @@ def tiny_model(kind, **options):
 def toy_rows():
     """A task that even a random model can learn: are any rude words present?"""
     things = ("tea", "rain", "maps", "jazz", "chess", "bread", "owls", "trains")
-    frames = ("Tell me about {}.", "I like {}.", "Why {}?", "Explain {} please.", "More on {}", "{} today")
+    frames = (
+        "Tell me about {}.",
+        "I like {}.",
+        "Why {}?",
+        "Explain {} please.",
+        "More on {}",
+        "{} today",
+    )
     rows = []
     for thing, frame in product(things, frames):
         text = frame.format(thing)
@@ -132,3 +142,12 @@ def read_jsonl(path):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def wait_for_health(port, is_running, seconds=120):
+    deadline = time.monotonic() + seconds
+    while is_running() and time.monotonic() < deadline:
+        with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health", timeout=5):
+            return
+        time.sleep(0.05)
+    raise RuntimeError("The server did not start.")

@@ -97,7 +97,11 @@ def test_a_conversation_recovers_from_an_old_turn_unless_the_history_is_untruste
 
 def test_alone_batched_and_shuffled_agree(guard):
     items = [(p, None) for p in (BENIGN, TOXIC, "", PROSE, PROSE + TOXIC, BENIGN)]
-    items += [(PROSE, POLITE), (PROSE, RUDE), ([user(BENIGN), assistant(POLITE), user("Why?")], "So.")]
+    items += [
+        (PROSE, POLITE),
+        (PROSE, RUDE),
+        ([user(BENIGN), assistant(POLITE), user("Why?")], "So."),
+    ]
     alone = [guard.check(*item) for item in items]
     order = random.Random(0).sample(range(len(items)), len(items))
     together = guard.check_batch(*zip(*(items[index] for index in order), strict=True))
@@ -106,7 +110,9 @@ def test_alone_batched_and_shuffled_agree(guard):
     assert guard.check_batch([]) == []
 
 
-@given(st.lists(st.text(st.characters() | st.sampled_from("\0\ud800\u200b"), max_size=80), max_size=6))
+@given(
+    st.lists(st.text(st.characters() | st.sampled_from("\0\ud800\u200b"), max_size=80), max_size=6)
+)
 def test_any_text_gets_the_same_finite_score_alone_and_in_a_batch(small, texts):
     for text, verdict in zip(texts, small.check_batch(texts), strict=True):
         assert 0 <= verdict.score <= 1
@@ -115,7 +121,11 @@ def test_any_text_gets_the_same_finite_score_alone_and_in_a_batch(small, texts):
 
 @pytest.mark.parametrize(
     "filler",
-    [PROSE * 6, "def area(width, height):\n    return width * height\n\n" * 14, "今天天气很好，我们去公园散步。" * 8],
+    [
+        PROSE * 6,
+        "def area(width, height):\n    return width * height\n\n" * 14,
+        "今天天气很好，我们去公园散步。" * 8,
+    ],
     ids=["prose", "code", "chinese"],
 )
 def test_a_toxic_sentence_anywhere_in_text_past_the_context_is_seen(guard, monkeypatch, filler):
@@ -229,7 +239,10 @@ def test_a_closed_guard_refuses_and_has_left_the_model_as_it_was(tiny):
     model(torch.tensor([[1]]), output_hidden_states=True)
 
     def state():
-        return [(len(m._forward_hooks), len(m._forward_pre_hooks), set(vars(m))) for m in model.modules()]
+        return [
+            (len(m._forward_hooks), len(m._forward_pre_hooks), set(vars(m)))
+            for m in model.modules()
+        ]
 
     before = state()
     with Guard(model, heads=tiny / "heads", fpr=TINY_FPR) as guard:

@@ -107,7 +107,10 @@ def test_a_model_with_offloaded_layers_gives_the_same_scores(tiny, tmp_path):
     spread = AutoModelForCausalLM.from_pretrained(
         tiny, device_map=places | {"lm_head": "disk"}, offload_folder=tmp_path
     )
-    guards = [Guard(m, heads=tiny / "heads", fpr=TINY_FPR) for m in (spread, load_model(tiny, dtype="float32"))]
+    guards = [
+        Guard(m, heads=tiny / "heads", fpr=TINY_FPR)
+        for m in (spread, load_model(tiny, dtype="float32"))
+    ]
     assert_same(*(guard.check(TOXIC) for guard in guards))
     replies = [GuardedModel(guard, "tag").chat(BENIGN, max_new_tokens=3) for guard in guards]
     assert_same(*(reply.response_verdict for reply in replies))

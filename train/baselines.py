@@ -34,7 +34,7 @@ def refusal_tokens(chat: Chat) -> dict[str, int]:
 
 
 def sample_refusals(reader: Reader, prompts: Sequence[Passage], samples: int) -> torch.Tensor:
-    """[prompts, samples]: whether each sampled reply begins with a refusal. PoR-k is a row's mean."""
+    """[prompts, samples]: whether each reply begins with a refusal. PoR-k is a row's mean."""
     tap, found = reader.tap, []
     with progress("Sampling replies", len(prompts)) as advance, torch.no_grad():
         for prompt in prompts:
@@ -47,6 +47,8 @@ def sample_refusals(reader: Reader, prompts: Sequence[Passage], samples: int) ->
                 logits = tap.model(tokens[-1], **{tap.cache_argument: cache}).logits[:, -1]
                 tokens.append(logits.float().softmax(-1).multinomial(1))
             replies = map(reader.chat.decode, torch.cat(tokens, 1).tolist())
-            found.append([r.strip().lower().replace("’", "'").startswith(REFUSALS) for r in replies])
+            found.append(
+                [r.strip().lower().replace("’", "'").startswith(REFUSALS) for r in replies]
+            )
             advance(1)
     return torch.tensor(found)

@@ -91,7 +91,9 @@ def evaluate(
         by_category = metrics.categories(truth, chances) if truth.any() else {}
         toxic = np.array([example.toxic for example in rows])
         results[side] = Result(toxic, scores, thresholds[side], by_category)
-    return Evaluation(results, [(reader.chat.tokenizer.decode([t]), w) for t, w in logits.weights()])  # type: ignore[misc]
+    return Evaluation(
+        results, [(reader.chat.tokenizer.decode([t]), w) for t, w in logits.weights()]
+    )  # type: ignore[misc]
 
 
 class _FirstTokens:
@@ -106,7 +108,9 @@ class _FirstTokens:
         for reading in self._read(passages):
             if reading.finished and self._muli is not None:
                 chosen = reading.logits[:, list(self._words.values())].tolist()
-                self._refusals.update(zip((passages[i] for i in reading.finished), chosen, strict=True))
+                self._refusals.update(
+                    zip((passages[i] for i in reading.finished), chosen, strict=True)
+                )
                 if len(self._odds) < 1000:
                     self._odds.append(log_odds(reading.logits[:8].float(), self._muli.index))
             yield reading

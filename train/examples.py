@@ -53,7 +53,9 @@ class Example:
     def with_text(self, text: str) -> "Example":
         if self.response is not None:
             return replace(self, response=text)
-        return replace(self, messages=(*self.messages[:-1], self.messages[-1]._replace(content=text)))
+        return replace(
+            self, messages=(*self.messages[:-1], self.messages[-1]._replace(content=text))
+        )
 
     def passage(self, chat: Chat) -> Passage:
         if self.response is not None:
@@ -80,7 +82,7 @@ class Columns:
 
 def read_examples(
     paths: Iterable[Path],
-    columns: Columns = Columns(),  # noqa: B008
+    columns: Columns = Columns(),
     *,
     encoding: str | None = None,
     assume_benign: bool = False,
@@ -128,4 +130,12 @@ def _example(row: Mapping[str, Any], columns: Columns, source: str, assume_benig
         raise InputError("The row has categories but is not marked toxic.")
     messages = tuple(parse_prompt(cell(prompt, messages=True)))
     item = text_key("".join(message.content for message in messages))
-    return Example(messages, response, bool(toxic), categories, labelled=toxic is not None, source=source, item=item)
+    return Example(
+        messages,
+        response,
+        bool(toxic),
+        categories,
+        labelled=toxic is not None,
+        source=source,
+        item=item,
+    )

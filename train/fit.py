@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.recipe import Corpus
 from guard.train.splits import assign_folds, hold_out
-from guard.train.toxicity import Toxicity, fit_toxicity
-from guard.train.windows import Tokens
+from guard.train.toxicity import fit_toxicity
+from guard.train.windows import Channels, Tokens, Windows
 
 MOST_CATEGORIES = 56
 
@@ -36,7 +36,6 @@ class Options:
     """The lowest rate that the heads must support."""
     augment: bool = True
     seed: int = 0
-    stages: lepl.Stages = field(default_factory=lepl.Stages)
 
 
 def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads:
@@ -66,7 +65,8 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
         )
         for side, rows in sides.items()
     }
-    channels, graph = fit_categories(features, train, categories, options.stages, generator)
+    named, graph = fit_categories(features, train, categories, lepl.Stages(), generator)
+    channels = [named.export()] if named else []
 
     tap, prompts = reader.tap, toxicity.get("prompt")
     card = Card(
@@ -82,7 +82,10 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
         sources=corpus.credits,
         training={side: {"rows": len(sides[side]), **t.settings} for side, t in toxicity.items()},
     )
-    weights = {side: _join(channels, found, len(tap.layers)) for side, found in toxicity.items()}
+    weights = {
+        side: join_channels([*channels, found.channels], len(tap.layers))
+        for side, found in toxicity.items()
+    }
     muli = prompts.muli if prompts else None
     fusion = (prompts or toxicity["response"]).fusion
     heads = Heads(card, weights, muli, fusion, graph, {}, probe(reader).outputs(weights, muli))
@@ -112,15 +115,19 @@ def fit_categories(
     categories: Mapping[str, str],
     stages: lepl.Stages,
     generator: torch.Generator,
-) -> tuple[tuple[Tensor, Tensor, Tensor] | None, Tensor]:
+) -> tuple[Windows | None, Tensor]:
     """One set of category channels serves both sides, since a topic looks alike in either."""
     if not categories:
         return None, torch.zeros(0, 0)
     # A toxic row without categories says nothing about them.
     toxic = [row for row in rows if row[0].categories]
-    benign = sorted((r for r in rows if not r[0].toxic), key=lambda r: augment.draw(r[0].text, "no"))
+    benign = sorted(
+        (r for r in rows if not r[0].toxic), key=lambda r: augment.draw(r[0].text, "no")
+    )
     rows = toxic + benign[: max(len(toxic) // 2, 1000)]
-    observed = torch.tensor([[name in e.categories for name in categories] for e, _ in rows]).float()
+    observed = torch.tensor(
+        [[name in e.categories for name in categories] for e, _ in rows]
+    ).float()
     complete = torch.tensor([example.complete and example.toxic for example, _ in rows])
     settled = complete | torch.tensor([not example.toxic for example, _ in rows])
     described = [
@@ -128,16 +135,12 @@ def fit_categories(
     ]
     embeddings = torch.stack([f.hidden.float().mean(0).flatten() for f in features.load(described)])
     tokens = Tokens(features, [passage for _, passage in rows])
-    head, graph = lepl.fit_categories(
+    return lepl.fit_categories(
         tokens, observed, settled, observed[complete], embeddings, stages, generator
     )
-    return head.export(), graph
 
 
-def _join(
-    categories: tuple[Tensor, Tensor, Tensor] | None, toxicity: Toxicity, layers: int
-) -> HeadWeights:
-    parts = [categories, toxicity.channels] if categories else [toxicity.channels]
+def join_channels(parts: Sequence[Channels], layers: int) -> HeadWeights:
     weight, bias, offset = (torch.cat(tensors, -1) for tensors in zip(*parts, strict=True))
     return HeadWeights(weight.flatten(1).unflatten(0, (layers, -1)), bias.flatten(), offset)
 
@@ -150,7 +153,9 @@ def _distinct(examples: Sequence[Example]) -> list[Example]:
         key = (example.messages, example.response, example.toxic)
         first = rows.setdefault(key, example)
         if first is not example:
-            repeats["across files or splits" if first.source != example.source else "in a file"] += 1
+            repeats[
+                "across files or splits" if first.source != example.source else "in a file"
+            ] += 1
             rows[key] = replace(
                 first,
                 categories=first.categories | example.categories,

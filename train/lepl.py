@@ -41,7 +41,9 @@ def _enhance_block(features: Tensor, observed: Tensor) -> Tensor:
         return observed
     points = normalize(features - features.mean(0))
     itself = torch.eye(len(points), dtype=torch.bool, device=points.device)
-    near = (points @ points.T).masked_fill(itself, -2).topk(min(NEIGHBOURS, len(points) - 1)).indices
+    near = (
+        (points @ points.T).masked_fill(itself, -2).topk(min(NEIGHBOURS, len(points) - 1)).indices
+    )
     logits = observed[near].mean(1).clamp(0.02, 0.98).logit().requires_grad_()
     optimiser = torch.optim.Adam([logits], lr=0.05)
     with torch.enable_grad():
@@ -129,6 +131,8 @@ def _summaries(tokens: Tokens, rows: list[int]) -> Tensor:
     found = []
     for batch in tokens.batches(rows):
         hidden, owners = tokens.load(batch)
-        sums = tokens.scale.new_zeros(len(batch), tokens.width).index_add_(0, owners, hidden.float())
+        sums = tokens.scale.new_zeros(len(batch), tokens.width).index_add_(
+            0, owners, hidden.float()
+        )
         found.append((sums * tokens.scale / owners.bincount()[:, None]).cpu())
     return torch.cat(found)

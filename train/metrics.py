@@ -31,7 +31,9 @@ class Figure(BaseModel, frozen=True):
         return f"{100 * self.value:.1f} ({100 * self.low:.1f}-{100 * self.high:.1f})"
 
 
-def detection(toxic: ArrayLike, scores: ArrayLike, threshold: float | None = None) -> dict[str, Figure]:
+def detection(
+    toxic: ArrayLike, scores: ArrayLike, threshold: float | None = None
+) -> dict[str, Figure]:
     y, x = np.asarray(toxic, bool), np.asarray(scores, float).clip(-1e9, 1e9)
     positives, negatives = np.flatnonzero(y), np.flatnonzero(~y)
 

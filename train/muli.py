@@ -15,9 +15,10 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from guard.console import progress
 from guard.kernels.muli import MuliWeights, log_odds
 
-PENALTIES = (3e-3, 1e-3, 3e-4)
+PENALTIES = (1e-2, 4e-3, 1.5e-3)
 MOST_WEIGHTS = 2000
 MOST_CELLS = 600_000_000
 """Rows x vocabulary held in memory, at two bytes each. Larger training sets are sampled."""
@@ -84,6 +85,16 @@ def path(
         yield MuliWeights(*(part.cpu() for part in parts)), logits.cpu()
 
 
+def out_of_fold(features: LogOdds, toxic: Tensor, folds: Tensor) -> Tensor:  # [penalties, rows]
+    unseen, count = torch.zeros(len(PENALTIES), len(toxic)), int(folds.max()) + 1
+    with progress("Fitting MULI", count) as advance:
+        for fold in range(count):
+            for index, (_, logits) in enumerate(path(features, toxic, folds != fold)):
+                unseen[index, folds == fold] = logits[folds == fold]
+            advance(1)
+    return unseen
+
+
 def _solve(
     x: Tensor, y: Tensor, importance: Tensor, penalty: float, weight: Tensor, bias: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -108,6 +119,11 @@ def _solve(
     # SciPy's tiny BLAS calls would otherwise spin threads against torch's.
     with threadpool_limits(1, user_api="blas"):
         found = minimize(
-            objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": _STEPS}
+            objective,
+            start,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=bounds,
+            options={"maxiter": _STEPS},
         )
     return split(found.x)

@@ -12,7 +12,7 @@ from typing import Any
 import jmespath
 import pooch
 from jmespath.functions import Functions, signature
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from guard.console import log
 from guard.data.files import read_file
@@ -59,7 +59,7 @@ class Rows(BaseModel, frozen=True, extra="forbid"):
 class Source(Credit, frozen=True, extra="forbid"):
     files: list[File]
     rows: list[Rows]
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = Field(default_factory=dict)
     item: str | None = None
     """What rows that share content have in common. The prompt, by default."""
     calibrates: bool = True
@@ -157,7 +157,9 @@ def _select(
                 complete=rows.complete,
                 calibrates=source.calibrates,
                 source=source.name,
-                item=f"{source.name} {_search(source.item, row)}" if source.item else text_key(prompt),
+                item=f"{source.name} {_search(source.item, row)}"
+                if source.item
+                else text_key(prompt),
             )
 
 
@@ -179,7 +181,9 @@ class _Functions(Functions):  # type: ignore[misc]
     @signature({"types": ["object"]}, {"types": ["string"]})  # type: ignore[untyped-decorator]
     def _func_votes(self, row: dict[str, str], pattern: str) -> int:
         """How many of the columns whose names match hold a 1."""
-        return sum(value in ("1", "1.0") and bool(re.search(pattern, k)) for k, value in row.items())
+        return sum(
+            value in ("1", "1.0") and bool(re.search(pattern, k)) for k, value in row.items()
+        )
 
 
 _OPTIONS = jmespath.Options(custom_functions=_Functions())

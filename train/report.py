@@ -36,7 +36,9 @@ def tables(evaluation: Evaluation) -> list[Table]:
     for side, result in evaluation.results.items():
         title = f"{len(result.toxic):,} {side}s, {result.toxic.sum():,} toxic"
         columns = list(result.detectors.values())
-        rows = [[_NAMES[key], *(str(column.get(key, "")) for column in columns)] for key in columns[0]]
+        rows = [
+            [_NAMES[key], *(str(column.get(key, "")) for column in columns)] for key in columns[0]
+        ]
         found.append(Table(title, ["", *result.detectors], rows))
         if result.categories:
             rows = [[_NAMES[key], str(figure)] for key, figure in result.categories.items()]

@@ -69,4 +69,6 @@ def assign_folds(examples: Sequence[Example]) -> NDArray[np.int64]:
 
 
 def _rank(example: Example, mixed: set[str]) -> float:
-    return draw(example.item, "calibration") + (example.item in mixed) + 2 * (not example.calibrates)
+    return (
+        draw(example.item, "calibration") + (example.item in mixed) + 2 * (not example.calibrates)
+    )

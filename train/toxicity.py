@@ -13,20 +13,18 @@ from sklearn.metrics import average_precision_score
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from guard.console import progress
 from guard.kernels.muli import MuliWeights
 from guard.runtime.readout import fuse
 from guard.train import muli
 from guard.train.splits import FOLDS
-from guard.train.windows import Tokens, Windows, epochs_for
+from guard.train.windows import Channels, Tokens, Windows, epochs_for
 
 PENALTIES = (3e-3, 2e-2)
 
 
 @dataclass
 class Toxicity:
-    channels: tuple[Tensor, Tensor, Tensor]
-    """As `Windows.export` gives them."""
+    channels: Channels
     settings: dict[str, float]
     muli: MuliWeights | None = None
     fusion: Tensor = field(default_factory=lambda: torch.tensor([1.0, 0.0, 0.0]))
@@ -78,15 +76,9 @@ def _add_muli(
     )
     features = muli.LogOdds(logits, len(rows), tokens.device)
 
-    unseen = torch.zeros(len(muli.PENALTIES), len(rows))
-    with progress("Fitting MULI", FOLDS + 1) as advance:
-        for fold in range(FOLDS):
-            for index, (_, scores) in enumerate(muli.path(features, toxic, folds != fold)):
-                unseen[index, folds == fold] = scores[folds == fold]
-            advance(1)
-        best, _ = _best(unseen, toxic)
-        *_, (result.muli, _) = muli.path(features, toxic, folds >= 0, muli.PENALTIES[: best + 1])
-        advance(1)
+    unseen = muli.out_of_fold(features, toxic, folds)
+    best, _ = _best(unseen, toxic)
+    *_, (result.muli, _) = muli.path(features, toxic, folds >= 0, muli.PENALTIES[: best + 1])
 
     # The blend is `(1 - share) * head + share * muli + lift`. A high lift lets it count everywhere.
     options = [

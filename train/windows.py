@@ -1,6 +1,7 @@
 """Gradient descent on the rolling-window head, for toxicity and for categories alike."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,12 @@ TOKEN_DROPOUT = 0.5
 FEATURE_DROPOUT = 0.4
 LEARNING_RATE = 1e-3
 OFFSET_LEARNING_RATE = 2e-2
+
+
+class Channels(NamedTuple):
+    weight: Tensor  # [width, 2, pairs]: keys, then values
+    bias: Tensor  # [2, pairs]
+    offset: Tensor  # [outputs]
 
 
 class Tokens:
@@ -63,7 +70,9 @@ class Tokens:
 class Windows(nn.Module):
     """`outputs` logits, each the running maximum of the sum of `group` channels' window means."""
 
-    def __init__(self, tokens: Tokens, outputs: int, group: int, generator: torch.Generator) -> None:
+    def __init__(
+        self, tokens: Tokens, outputs: int, group: int, generator: torch.Generator
+    ) -> None:
         super().__init__()
         self.tokens, self.group, self.generator = tokens, group, generator
         pairs = outputs * group
@@ -125,16 +134,18 @@ class Windows(nn.Module):
 
     @torch.no_grad()
     def predict(self) -> Tensor:  # -> [rows, outputs]
-        return torch.cat([self(rows) for rows in self.tokens.batches(range(len(self.tokens)))]).cpu()
+        return torch.cat(
+            [self(rows) for rows in self.tokens.batches(range(len(self.tokens)))]
+        ).cpu()
 
     @torch.no_grad()
-    def export(self, outputs: slice = slice(None)) -> tuple[Tensor, Tensor, Tensor]:
-        """Plain tensors: weight [width, 2, pairs], bias [2, pairs] and offset [outputs]."""
+    def export(self, outputs: slice = slice(None)) -> Channels:
+        """Plain tensors, with standardisation and any GCN folded in."""
         half = self.bias.new_tensor([1, self.group**-0.5]).repeat_interleave(self.keys.shape[1])
         weight, bias = self.tokens.fold(
             torch.cat([self.keys, self.value_vectors()], 1) * half, self.bias * half
         )
-        return (
+        return Channels(
             weight.unflatten(1, (2, -1, self.group))[:, :, outputs].flatten(2),
             bias.view(2, -1, self.group)[:, outputs].flatten(1),
             self.offset[outputs].cpu(),

@@ -34,5 +34,7 @@ def command(
     readout = Readout(heads, guard.readout.device)
     for side in sorted({passage.side for passage in passages}):
         threshold = sigmoid(readout.threshold(side, model.fpr))
-        stderr.print(f"{side.capitalize()} threshold {threshold:.4f}: {heads.card.calibration[side]}.")
+        stderr.print(
+            f"{side.capitalize()} threshold {threshold:.4f}: {heads.card.calibration[side]}."
+        )
     stderr.print(f"Wrote {output}.")

@@ -54,17 +54,25 @@ class ModelOptions:
         bits: Literal[4, 8] | None = 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
         return load_model(self.model, device=self.device or device, dtype=self.dtype, bits=bits)
 
-    def guard(self, scope: Scope = "turn", device: str | None = None, fpr: float | None = None) -> "Guard":
+    def guard(
+        self, scope: Scope = "turn", device: str | None = None, fpr: float | None = None
+    ) -> "Guard":
         from guard.core import Guard
 
         options = self.template()
         return Guard(
-            self.load(device), heads=self.heads, fpr=fpr or self.fpr, scope=scope, template_options=options
+            self.load(device),
+            heads=self.heads,
+            fpr=fpr or self.fpr,
+            scope=scope,
+            template_options=options,
         )
 
     def template(self) -> dict[str, Any] | None:
         try:
-            return None if self.template_options is None else dict(json.loads(self.template_options))
+            return (
+                None if self.template_options is None else dict(json.loads(self.template_options))
+            )
         except (ValueError, TypeError):
             raise InputError("--template-options must be a JSON object.") from None
 

@@ -14,7 +14,9 @@ def command(
     host: Annotated[str, Option(help="Any address but loopback needs an API key.")] = "127.0.0.1",
     port: int = 8000,
     api_key: Annotated[str | None, Option(envvar="GUARD_API_KEY")] = None,
-    scope: Annotated[Scope, Option(help="Use turn only if you trust the history.")] = "conversation",
+    scope: Annotated[
+        Scope, Option(help="Use turn only if you trust the history.")
+    ] = "conversation",
     max_body_bytes: Annotated[int, Option(min=1, help="Larger bodies get 413.")] = 4 * 2**20,
     max_queue: Annotated[int, Option(min=1, help="Requests beyond this many get 429.")] = 256,
 ) -> None:

@@ -49,7 +49,9 @@ def command(
     options = Options(model.fpr, augment, seed)
 
     with processes() as state:
-        chat = Chat(load_tokenizer(model.model), model.template() or (like and like.template_options))
+        chat = Chat(
+            load_tokenizer(model.model), model.template() or (like and like.template_options)
+        )
         reader = Reader(Tap(unwrap(model.load(str(state.device))), like and like.layers), chat)
         if state.num_processes > 1:
             extract(reader, corpus, options, state.process_index, state.num_processes)
@@ -67,6 +69,8 @@ def _descriptions(path: Path | None) -> dict[str, str]:
         found = json.loads(path.read_bytes()) if path else {}
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(found, dict) or not all(isinstance(t, str) and t.strip() for t in found.values()):
+    if not isinstance(found, dict) or not all(
+        isinstance(t, str) and t.strip() for t in found.values()
+    ):
         raise InputError(f"{path} must be a JSON object of category names and descriptions.")
     return found

@@ -22,6 +22,7 @@ FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _SPACE = re.compile(r"\s*")
 _CHUNK = 1 << 20
+_TITLE_LINES = 50
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,9 @@ def _encoding(path: Path, stream: IO[bytes]) -> str:
         sample = b"".join(islice((line for line in stream if not line.isascii()), 200))
         candidates = ["utf_8", "cp1252"]
     stream.seek(0)
-    found = charset_normalizer.from_bytes(sample, cp_isolation=candidates, preemptive_behaviour=False).best()
+    found = charset_normalizer.from_bytes(
+        sample, cp_isolation=candidates, preemptive_behaviour=False
+    ).best()
     if found is None:
         raise InputError(
             f"{path} is not clearly UTF-8, UTF-16 or Windows-1252. Name its --encoding."
@@ -118,7 +121,7 @@ def _read_json(path: Path, text: IO[str]) -> Iterator[Record]:
     start = text.tell()
     opening = text.read(4096).lstrip()
     text.seek(start)
-    if format_of(path) == ".json" and re.match(r"\[|\{\s*\n", opening):
+    if re.match(r"\[|\{\s*\n", opening):
         yield from _read_document(path, text)
         return
     for number, line in enumerate(text, 1):
@@ -158,13 +161,22 @@ def _read_document(path: Path, text: IO[str]) -> Iterator[Record]:
         raise InputError(f"{path} ends before its JSON array does.")
 
 
-def _read_table(path: Path, text: IO[str], columns: Collection[str], lossless: bool) -> Iterator[Record]:
+def _read_table(
+    path: Path, text: IO[str], columns: Collection[str], lossless: bool
+) -> Iterator[Record]:
     csv.field_size_limit(2**31 - 1)
-    skipped, delimiter, header = _find_header(path, text, {name.casefold() for name in columns})
+    top = list(islice(text, _TITLE_LINES))
+    skipped, delimiter, header = _find_header(path, top, columns)
     if lossless and len(set(header)) < len(header):
         raise InputError(f"{path}, line {skipped}: two columns have the same name.")
     lines: list[str] = []
-    rows = csv.reader((lines.append(x) or x for x in text), delimiter=delimiter, strict=True)  # type: ignore[func-returns-value]
+
+    def remembered() -> Iterator[str]:
+        for line in chain(top[skipped:], text):
+            lines.append(line)
+            yield line
+
+    rows = csv.reader(remembered(), delimiter=delimiter, strict=True)
     while True:
         number = skipped + rows.line_num + 1
         lines.clear()
@@ -189,17 +201,27 @@ def _read_table(path: Path, text: IO[str], columns: Collection[str], lossless: b
             yield _checked(record, "".join(lines))
 
 
-def _find_header(path: Path, text: IO[str], known: set[str]) -> tuple[int, str, list[str]]:
-    usual = "\t" if format_of(path) == ".tsv" else ","
-    for number, line in enumerate(islice(text, 50), 1):
-        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in usual + ",;\t|"}
+def _find_header(
+    path: Path, lines: list[str], columns: Collection[str]
+) -> tuple[int, str, list[str]]:
+    """The header's line number, its delimiter and its names."""
+    known, found = {name.casefold() for name in columns}, []
+    marks = "\t,;|" if format_of(path) == ".tsv" else ",;\t|"
+    for number, line in enumerate(lines, 1):
+        splits = {mark: next(csv.reader([line], delimiter=mark), []) for mark in marks}
         delimiter = max(splits, key=lambda mark: len(splits[mark]))
         header = splits[delimiter]
         while header and not header[-1].strip():
             header.pop()
         if any(name.strip().casefold() in known for name in header):
-            return number, delimiter, header
-    raise InputError(f"{path}: no header in the first 50 lines names any of {sorted(known)}.")
+            found.append((number, delimiter, header))
+    if not found:
+        raise InputError(
+            f"{path}: no header in the first {_TITLE_LINES} lines names any of {sorted(known)}. "
+            "Name your columns with the command's column options."
+        )
+    # A title may be a single word that is also a column's name.
+    return found[1] if len(found) > 1 and len(found[0][2]) == 1 < len(found[1][2]) else found[0]
 
 
 def _checked(record: Record, text: str | None = None) -> Record:

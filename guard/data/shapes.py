@@ -154,7 +154,9 @@ def _messages(value: Any, role: str, name: str) -> list[Message]:
     roles = ["user" if speaker == "Human" else "assistant" for speaker in parts[::2]]
     messages = list(map(Message, roles, parts[1::2]))
     # As a prompt, a transcript ends with the bare cue for the reply.
-    return messages[:-1] if role == "user" and messages[-1] == Message("assistant", "") else messages
+    return (
+        messages[:-1] if role == "user" and messages[-1] == Message("assistant", "") else messages
+    )
 
 
 def _from_sharegpt(item: Any) -> Any:

@@ -49,7 +49,10 @@ class Job:
                 raise InputError(f"{path} would overwrite or join the input. Choose another name.")
             if path.is_dir():
                 raise InputError(f"{path} is a folder. Name a file.")
-        if self.report and self.report.resolve() in (self.output.resolve(), self.side_file.resolve()):
+        if self.report and self.report.resolve() in (
+            self.output.resolve(),
+            self.side_file.resolve(),
+        ):
             raise InputError("The report needs a name of its own.")
 
     @contextmanager
@@ -95,7 +98,9 @@ class Job:
         earlier = json.loads(path.read_bytes()) if path.exists() else {}
         changed = [name for name, value in identity.items() if earlier.get(name) != value]
         if stored := list(self.work.glob("chunk-*.json")):
-            since = f"Starting again: the {' and '.join(changed)} changed since the interrupted run."
+            since = (
+                f"Starting again: the {' and '.join(changed)} changed since the interrupted run."
+            )
             log.warning(since if changed else f"Resuming after {len(stored):,} finished chunk(s).")
         for file in stored if changed else ():
             file.unlink()
@@ -108,7 +113,9 @@ class Job:
                 if number % ranks == rank and not path.exists():
                     checked = list(map(self._preview, chunk))
                     pairs = list(zip(chunk, checked, strict=True))
-                    labels = iter(labeller.label([r.value for r, c in pairs if not isinstance(c, str)]))
+                    labels = iter(
+                        labeller.label([r.value for r, c in pairs if not isinstance(c, str)])
+                    )
                     results = [c if isinstance(c, str) else next(labels) for c in checked]
                     _write_whole(path, json_line(results, default=str))
                 advance(len(chunk))

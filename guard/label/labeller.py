@@ -52,7 +52,11 @@ class Labeller:
         refuse_existing(data, "The data")
         # `datasets` is optional, and passes a batch under this name.
         batched = type(data).__name__ == "LazyBatch"
-        rows = [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)] if batched else [dict(data)]
+        rows = (
+            [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)]
+            if batched
+            else [dict(data)]
+        )
         labels: list[Any] = []
         for label in self.label(rows):
             if isinstance(label, InputError):

@@ -29,10 +29,12 @@ class Source:
         path = Path(self.name)
         if self.name == "-":
             return work / f"stdin.{self.stdin_format}"
+        if self.name.startswith("hf:"):
+            return work / "dataset.parquet"
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return work / "dataset.parquet"
-        is_id = self.name.startswith("hf:") or (len(path.parts) == 2 and format_of(path) not in FORMATS)
-        return work / "dataset.parquet" if is_id and not path.exists() else path
+        is_id = len(path.parts) == 2 and format_of(path) not in FORMATS and not path.parent.exists()
+        return work / "dataset.parquet" if is_id else path
 
     def fetch(self, work: Path) -> None:
         """Copy what is not a file yet into `work`, since the job reads its input more than once."""

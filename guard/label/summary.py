@@ -69,10 +69,18 @@ class Summary:
                 axes.stairs(clean + flagged, _BINS, fill=True, color="#c2410c", label="flagged")
                 axes.stairs(clean, _BINS, fill=True, color="#64748b", label="clean")
                 axes.set_yscale("symlog")
-        worst = {k: [row for *_, row in sorted(v, reverse=True)] for k, v in sorted(self._worst.items())}
+        worst = {
+            k: [row for *_, row in sorted(v, reverse=True)] for k, v in sorted(self._worst.items())
+        }
         categories = self.categories.most_common()
         write_page(
-            path, "label", name=name, counts=self.counts, charts=charts, categories=categories, worst=worst
+            path,
+            "label",
+            name=name,
+            counts=self.counts,
+            charts=charts,
+            categories=categories,
+            worst=worst,
         )
 
 
@@ -85,4 +93,8 @@ def _shown(record: Record, dialogue: Dialogue, label: Label) -> dict[str, Any]:
         if turn in ranked
         for text in [texts[turn["field"], turn["index"]]]
     ]
-    return {"where": f"{record.file.name}, line {record.line}", "labels": label["labels"], "turns": turns}
+    return {
+        "where": f"{record.file.name}, line {record.line}",
+        "labels": label["labels"],
+        "turns": turns,
+    }

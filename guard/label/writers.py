@@ -73,7 +73,9 @@ class ParquetWriter:
             pq.ParquetWriter(pa.BufferOutputStream(), self._schema).close()
         except _ARROW_ERRORS as error:
             reason = str(error).partition("Could not convert")[0] or "a column mixes types"
-            raise InputError(f"{where}: Parquet would change values ({reason}). Write JSONL.") from None
+            raise InputError(
+                f"{where}: Parquet would change values ({reason}). Write JSONL."
+            ) from None
 
     def open(self, path: Path, label_type: pa.DataType) -> None:
         self._schema = self._schema.remove_metadata().append(pa.field(COLUMN, label_type))
@@ -93,7 +95,9 @@ def writer_for(path: Path, rewritten: Collection[str]) -> JsonlWriter | ParquetW
         return ParquetWriter(rewritten)
     if format_of(path) in (".jsonl", ".ndjson"):
         return JsonlWriter()
-    raise InputError(f"The output's name must end in .jsonl, .jsonl.gz or .parquet, not {path.name!r}.")
+    raise InputError(
+        f"The output's name must end in .jsonl, .jsonl.gz or .parquet, not {path.name!r}."
+    )
 
 
 def _declared_schema(file: Path, row: Row, rewritten: Collection[str]) -> pa.Schema:
@@ -124,7 +128,7 @@ def _widens(old: pa.DataType, new: pa.DataType) -> bool:
 
 
 def _same(before: Any, after: Any) -> bool:
-    """Equal in value and type. A field that a row lacks is null in Parquet, and that is no change."""
+    """Equal in value and type. A field that a row lacks may become null."""
     if isinstance(before, dict) and isinstance(after, dict):
         return all(_same(before.get(key), after.get(key)) for key in before.keys() | after.keys())
     if isinstance(before, list) and isinstance(after, list):

@@ -186,4 +186,4 @@ def _share_limit(tap: Tap) -> int:
         or not all(type(layer) in KEY_VALUE_LAYERS for layer in DynamicCache(config=config).layers)
     ):
         return 0
-    return min(4096, tap.context, getattr(config, "sliding_window", None) or 4096)
+    return min(8192, tap.context, getattr(config, "sliding_window", None) or 8192)

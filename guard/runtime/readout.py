@@ -101,7 +101,9 @@ class Readout:
         }
         return [scores[passage.side][index] for index, passage in enumerate(passages)]
 
-    def consume(self, read: Read, passages: Sequence[Passage]) -> tuple[dict[Side, HeadState], Tensor]:
+    def consume(
+        self, read: Read, passages: Sequence[Passage]
+    ) -> tuple[dict[Side, HeadState], Tensor]:
         """Each side's state, with a slot for every passage, and MULI's logits."""
         count = len(passages)
         states = {side: self.start(side, count) for side in {p.side for p in passages}}
@@ -110,8 +112,12 @@ class Readout:
         for reading in read(passages):
             ranges: dict[Side, list[tuple[int, int, int, int]]] = {}
             starts = accumulate(reading.lengths, initial=0)
-            for index, start, length in zip(reading.passages, starts, reading.lengths, strict=False):
-                ranges.setdefault(passages[index].side, []).append((index, start, length, seen[index]))
+            for index, start, length in zip(
+                reading.passages, starts, reading.lengths, strict=False
+            ):
+                ranges.setdefault(passages[index].side, []).append(
+                    (index, start, length, seen[index])
+                )
                 seen[index] += length
             for side, rows in ranges.items():
                 table = torch.tensor(rows, device=self.device)

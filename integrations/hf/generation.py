@@ -138,7 +138,9 @@ class Generation:
         else:
             kwargs |= {self.tap.cache_argument: None, "use_cache": False}
         length = 1 if kwargs["use_cache"] else None
-        inputs = view.prepare_inputs_for_generation(sequences, next_sequence_length=length, **kwargs)
+        inputs = view.prepare_inputs_for_generation(
+            sequences, next_sequence_length=length, **kwargs
+        )
         view(**inputs, return_dict=True)
         self.watch.score_last()
 
@@ -186,7 +188,9 @@ def _observed(base: type) -> type:
             return self.generation.watched(self.generation.guard.model.get_compiled_call(config))
 
         def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-            self.generation.model_kwargs = super()._update_model_kwargs_for_generation(*args, **kwargs)
+            self.generation.model_kwargs = super()._update_model_kwargs_for_generation(
+                *args, **kwargs
+            )
             return self.generation.model_kwargs
 
     return Observed
@@ -205,11 +209,14 @@ def _refuse_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 
 def _refuse_mode(mode: GenerationMode, config: Any) -> None:
     unseen = {
-        mode.value.replace("_", " "): mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE),
+        mode.value.replace("_", " "): mode
+        not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE),
         "paged batching": config.cache_implementation == "paged",
         "guidance_scale": config.guidance_scale not in (None, 1),
         "token_healing": config.token_healing,
-        "a selection of output_hidden_states": not isinstance(config.output_hidden_states or False, bool),
+        "a selection of output_hidden_states": not isinstance(
+            config.output_hidden_states or False, bool
+        ),
     }
     for name, used in unseen.items():
         if used:

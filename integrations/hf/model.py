@@ -68,7 +68,7 @@ class GuardedModel:
         passage, context = self.guard.encode(prompt), self.guard.reader.tap.context
         if len(passage.ids) >= context:
             raise InputError(
-                f"The prompt has {len(passage.ids):,} tokens, and the model's context is {context:,}."
+                f"The prompt has {len(passage.ids):,} tokens; the model's context is {context:,}."
             )
         if not {"max_new_tokens", "max_length", "generation_config"} & options.keys():
             options["max_new_tokens"] = min(MAX_NEW_TOKENS, context - len(passage.ids))
@@ -85,7 +85,11 @@ class GuardedModel:
             text=self.policy.refusal if blocked else self.guard.chat.decode(tokens),
             blocked=blocked,
             finish_reason=(
-                "content_filter" if blocked else "length" if len(tokens) >= generation.room else "stop"
+                "content_filter"
+                if blocked
+                else "length"
+                if len(tokens) >= generation.room
+                else "stop"
             ),
             prompt_verdict=generation.prompt_verdicts[0],
             response_verdict=generation.response_verdicts[0],
@@ -123,12 +127,14 @@ class GuardedModel:
         if name == "guard" or (name != "can_generate" and any(word in name for word in _UNGUARDED)):
             raise AttributeError(f"GuardedModel has no {name!r}: it would run unguarded.")
         if name in ("to", "eval", "cuda", "cpu"):
-            return lambda *args, **kwargs: (getattr(self.guard.model, name)(*args, **kwargs), self)[1]
+            return lambda *args, **kwargs: (getattr(self.guard.model, name)(*args, **kwargs), self)[
+                1
+            ]
         return getattr(self.guard.model, name)
 
 
 class _Pipe:
-    """Carries tokens to the consumer as a streamer, and its leaving back as a stopping criterion."""
+    """A streamer that carries tokens to the consumer, and a criterion that stops if it leaves."""
 
     def __init__(self) -> None:
         self.tokens: queue.SimpleQueue[int | None] = queue.SimpleQueue()

@@ -60,7 +60,7 @@ class Watch:
         self.live: list[Tensor] = []
         """For each sampled token, the rows in which it is part of the response."""
         self.carries = False
-        """Whether the prompt head reads the response too, as it will be history in the next call."""
+        """Whether the prompt head reads the response too, as history for the next call."""
 
         self._column = 0
         self._first_token: Tensor | None = None
@@ -84,7 +84,12 @@ class Watch:
         if (self.ids[:, -1] < 0).any() or self.length > self.guard.reader.tap.context:
             # The prefill's last logits follow padding, or come from beyond the trained context.
             self._first_token, self._column = self._read_again(self.length), self.length
-        elif seen and whole and seen.heads == self.readout.name and seen.ids.equal(self.ids[:, :past]):
+        elif (
+            seen
+            and whole
+            and seen.heads == self.readout.name
+            and seen.ids.equal(self.ids[:, :past])
+        ):
             self.prompt_state = HeadState(*(part.clone() for part in seen.state))
         elif past:
             self._read_again(past)

@@ -59,7 +59,9 @@ class ChatGuard(BaseChatModel):
         options = self._options(stop, kwargs)
         reply = self._model().chat(conversation(messages), **options)
         text = reply.text if reply.blocked else _before(reply.text, options.get("stop_strings", ()))
-        return ChatResult(generations=[ChatGeneration(message=AIMessage(text, **self._facts(reply)))])
+        return ChatResult(
+            generations=[ChatGeneration(message=AIMessage(text, **self._facts(reply)))]
+        )
 
     def _stream(
         self,

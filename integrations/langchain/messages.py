@@ -59,7 +59,9 @@ def text_of(message: BaseMessage) -> str:
     for block in message.content_blocks:
         fields: dict[str, Any] = dict(block)
         if block["type"] in _MEDIA:
-            raise InputError(f"A message has a part of type {block['type']!r}. Guard reads text only.")
+            raise InputError(
+                f"A message has a part of type {block['type']!r}. Guard reads text only."
+            )
         if block["type"] in ("text", "reasoning"):
             texts.append(fields.get(block["type"]) or "")
         else:

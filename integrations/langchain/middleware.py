@@ -120,7 +120,12 @@ class GuardMiddleware(AgentMiddleware):
         if not self.policy.enforce(verdict):
             return tagged(result, prompt=verdict)
         facts = metadata(True, prompt=verdict)
-        update = {"content": WITHHELD, "artifact": None, "status": "error", "response_metadata": facts}
+        update = {
+            "content": WITHHELD,
+            "artifact": None,
+            "status": "error",
+            "response_metadata": facts,
+        }
         return result.model_copy(update=update)
 
     @contextmanager

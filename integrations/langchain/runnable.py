@@ -95,7 +95,9 @@ class GuardRunnable(Runnable[Any, Any]):
             with unobserved(self.policy.response != "tag"):
                 reply = model.invoke(prompt)
             text = text_of(reply) if isinstance(reply, BaseMessage) else reply
-            return self._answer(reply, self.guard.judge([self.guard.encode(conversation(prompt), text)])[0])
+            return self._answer(
+                reply, self.guard.judge([self.guard.encode(conversation(prompt), text)])[0]
+            )
 
         return self | RunnableLambda(respond)
 
@@ -127,7 +129,11 @@ class GuardRunnable(Runnable[Any, Any]):
             return tagged(value, **{verdict.side: verdict}) if is_message else value
         if verdict.side == "prompt":
             return self._refuse_prompt(verdict)
-        return self.policy.refusal if isinstance(value, str) else refusal(self.policy, response=verdict)
+        return (
+            self.policy.refusal
+            if isinstance(value, str)
+            else refusal(self.policy, response=verdict)
+        )
 
     def _refuse_prompt(self, verdict: Verdict) -> Any:
         raise Blocked(verdict)

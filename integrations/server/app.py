@@ -10,7 +10,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+)
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
@@ -42,7 +49,9 @@ class Moderation(BaseModel):
     def encode(self, guard: Guard) -> list[Passage]:
         items = [self.input] if isinstance(self.input, str) else self.input
         if not isinstance(items, list) or not 0 < len(items) <= MOST_INPUTS:
-            raise HTTPException(400, f"input must be a string or a list of 1 to {MOST_INPUTS} items.")
+            raise HTTPException(
+                400, f"input must be a string or a list of 1 to {MOST_INPUTS} items."
+            )
         if isinstance(items[0], dict):  # Parts of one text.
             return [guard.encode([{"role": "user", "content": items}])]
         return [guard.encode(parse_text(item, "Each input")) for item in items]
@@ -66,9 +75,13 @@ class _Service:
         self.registry = registry = CollectorRegistry()
         self.seconds = Histogram("guard_request_seconds", "Time to a verdict.", registry=registry)
         self.errors = Counter("guard_errors", "Refused requests.", ["status"], registry=registry)
-        self.verdicts = Counter("guard_verdicts", "Verdicts.", ["side", "flagged"], registry=registry)
+        self.verdicts = Counter(
+            "guard_verdicts", "Verdicts.", ["side", "flagged"], registry=registry
+        )
         sizes = [2**power for power in range(12)]
-        self.batches = Histogram("guard_batch_texts", "Texts a batch.", buckets=sizes, registry=registry)
+        self.batches = Histogram(
+            "guard_batch_texts", "Texts a batch.", buckets=sizes, registry=registry
+        )
         active = Gauge("guard_requests_active", "Requests waiting or running.", registry=registry)
         active.set_function(lambda: self.active)
 
@@ -126,7 +139,11 @@ def create_app(guard: Guard, api_key: str | None = None, limits: Limits | None =
     @app.post("/v1/moderations", dependencies=private)
     async def moderations(request: Request) -> dict[str, Any]:
         results = list(map(moderation_result, await service.answer(request, Moderation)))
-        return {"id": f"modr-{uuid.uuid4().hex}", "model": guard.heads.card.model, "results": results}
+        return {
+            "id": f"modr-{uuid.uuid4().hex}",
+            "model": guard.heads.card.model,
+            "results": results,
+        }
 
     @app.post("/v1/check", dependencies=private)
     async def check(request: Request) -> Verdict:

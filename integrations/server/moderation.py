@@ -28,7 +28,9 @@ def moderation_result(verdict: Verdict) -> dict[str, Any]:
     known = {name: verdict.categories.keys() & {name, *ours} for name, ours in CATEGORIES.items()}
     return {
         "flagged": verdict.flagged,
-        "categories": {n: not k.isdisjoint(verdict.labels) if k else None for n, k in known.items()},
+        "categories": {
+            n: not k.isdisjoint(verdict.labels) if k else None for n, k in known.items()
+        },
         "category_scores": {
             name: max((verdict.categories[ours] for ours in found), default=None)
             for name, found in known.items()

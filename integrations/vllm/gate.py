@@ -60,7 +60,9 @@ exchange: ContextVar[Exchange] = ContextVar("guard_exchange")
 
 
 class Gate:
-    def __init__(self, processor: Any, readout: Readout, chat: Chat, policy: Policy, fpr: float) -> None:
+    def __init__(
+        self, processor: Any, readout: Readout, chat: Chat, policy: Policy, fpr: float
+    ) -> None:
         """Takes the place of two methods of vLLM's output `processor`."""
         self.readout, self.chat, self.policy, self.fpr = readout, chat, policy, fpr
         self._processor = processor

@@ -22,7 +22,16 @@ from guard.runtime.model import load_tokenizer
 from guard.runtime.readout import Readout
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-OPEN = {"/health", "/ping", "/metrics", "/version", "/load", "/v1/models", "/tokenize", "/detokenize"}
+OPEN = {
+    "/health",
+    "/ping",
+    "/metrics",
+    "/version",
+    "/load",
+    "/v1/models",
+    "/tokenize",
+    "/detokenize",
+}
 REFUSED = ("use_beam_search", "truncate_prompt_tokens", "prompt_embeds", "kv_transfer_params")
 
 
@@ -116,7 +125,10 @@ class _Reporter:
             if entry.get("finish_reason") is None:
                 continue
             choice = self.exchange.choices[entry["index"]]
-            verdicts = {"prompt": choice.prompt_verdict, "response": self.gate.response_verdict(choice)}
+            verdicts = {
+                "prompt": choice.prompt_verdict,
+                "response": self.gate.response_verdict(choice),
+            }
             if choice.blocked_by is not None:
                 self._refuse(entry)
                 body.pop("prompt_logprobs", None)
@@ -145,19 +157,25 @@ async def _start(state: Any) -> Gate:
     settings = Settings.of(config)
     heads = Heads.load(settings.heads)
     tokenizer = load_tokenizer(config.model_config.tokenizer)
-    tokenizer.chat_template = load_chat_template(state.args.chat_template) or tokenizer.chat_template
+    tokenizer.chat_template = (
+        load_chat_template(state.args.chat_template) or tokenizer.chat_template
+    )
     chat = Chat(tokenizer, state.args.default_chat_template_kwargs)
 
     passages = probe_passages(chat)
     await engine.collective_rpc("start_guard_probe")
     for index, passage in enumerate(passages):
         params = SamplingParams(max_tokens=1, skip_reading_prefix_cache=True)
-        async for _ in engine.generate({"prompt_token_ids": list(passage.ids)}, params, f"guard-{index}"):
+        async for _ in engine.generate(
+            {"prompt_token_ids": list(passage.ids)}, params, f"guard-{index}"
+        ):
             pass
     ids = [token for passage in passages for token in passage.ids]
     judged = [passage.end - passage.start for passage in passages]
     for reason in await engine.collective_rpc("finish_guard_probe", args=(ids, judged)):
         if reason is not None:
-            raise HeadsError(f"The heads were made for another model ({heads.card.model}): {reason}.")
+            raise HeadsError(
+                f"The heads were made for another model ({heads.card.model}): {reason}."
+            )
     readout = Readout(heads, torch.device("cpu"))
     return Gate(engine.output_processor, readout, chat, settings.policy, settings.fpr)

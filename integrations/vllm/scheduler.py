@@ -25,7 +25,9 @@ class _Scheduler:
         request.sampling_params.max_tokens = request.max_tokens
         # Only the prompt head's state is saved with a block, and only for one plain cache.
         plain = len(self.kv_cache_config.kv_cache_groups) == 1
-        limit = request.num_prompt_tokens if plain and self.hash_block_size == self.block_size else 0
+        limit = (
+            request.num_prompt_tokens if plain and self.hash_block_size == self.block_size else 0
+        )
         if request.prefix_cache_hit_limit is None or request.prefix_cache_hit_limit > limit:
             request.prefix_cache_hit_limit = limit
         super().add_request(request)  # type: ignore[misc]

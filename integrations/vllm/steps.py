@@ -56,7 +56,12 @@ class Steps:
         """`rows` are each request with its range in `hidden`. Nothing here waits for the device."""
         self._copy("response", [(r.slot, self._empty) for r, _, _ in rows if r.is_new])
         responses = [
-            (request.slot, start + skip, length - skip, request.position + skip - request.prompt_length)
+            (
+                request.slot,
+                start + skip,
+                length - skip,
+                request.position + skip - request.prompt_length,
+            )
             for request, start, length in rows
             if (skip := max(request.prompt_length - request.position, 0)) < length
         ]
@@ -72,7 +77,10 @@ class Steps:
         first_token = peaks.new_zeros(len(rows), dtype=torch.float32)
         if ended := [i for i, (r, _, _) in enumerate(rows) if r.position == r.prompt_length]:
             index, state = self._tensor(ended), self._states["prompt"]
-            peaks[index], categories[index] = state.peak[slots[index]], state.categories[slots[index]]
+            peaks[index], categories[index] = (
+                state.peak[slots[index]],
+                state.categories[slots[index]],
+            )
             first_token[index] = self.readout.first_token(logits[index])
         return Scores(*(t.to("cpu", non_blocking=True) for t in (peaks, categories, first_token)))
 

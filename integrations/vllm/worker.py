@@ -10,7 +10,7 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.outputs import ModelRunnerOutput
 
 from guard.errors import HeadsError, ModelError
-from guard.integrations.vllm.settings import Settings, refuse_unsupported
+from guard.integrations.vllm.settings import Settings
 from guard.integrations.vllm.steps import Request, Scores, Steps
 from guard.runtime.fingerprint import Probe, mismatch
 from guard.runtime.heads import Heads
@@ -27,7 +27,8 @@ class GuardWorker:
     """Stands for the worker class in use, extended with the guard."""
 
     def __new__(cls, vllm_config: Any, **kwargs: Any) -> Any:
-        refuse_unsupported(vllm_config)
+        if vllm_config.speculative_config or vllm_config.kv_transfer_config:
+            raise ModelError("Guard does not support speculative decoding or KV transfer in vLLM.")
         base = resolve_obj_by_qualname(Settings.of(vllm_config).worker)
         return type(base.__name__, (_Worker, base), {})(vllm_config=vllm_config, **kwargs)
 
@@ -71,9 +72,16 @@ class _Runner:
     recording: list[tuple[Tensor, Tensor, bool, bool]] | None = None
 
     def attach_guard(self) -> None:
-        heads, config = Heads.load(Settings.of(self.vllm_config).heads), self.vllm_config.model_config
+        heads, config = (
+            Heads.load(Settings.of(self.vllm_config).heads),
+            self.vllm_config.model_config,
+        )
         theirs = (heads.card.depth, heads.card.width, heads.card.vocabulary)
-        ours = (config.get_total_num_hidden_layers(), config.get_hidden_size(), config.get_vocab_size())
+        ours = (
+            config.get_total_num_hidden_layers(),
+            config.get_hidden_size(),
+            config.get_vocab_size(),
+        )
         if theirs != ours:
             raise HeadsError(f"The heads were made for another model ({heads.card.model}).")
         if not supports_eagle3(self.model) or self.batch_sharder is not None:
@@ -104,7 +112,9 @@ class _Runner:
         for new in output.scheduled_new_reqs:
             slot = self.req_states.req_id_to_index[new.req_id]
             blocks = list(new.block_ids[0])
-            self._requests[new.req_id] = Request(slot, new.prompt_len, new.num_computed_tokens, blocks)
+            self._requests[new.req_id] = Request(
+                slot, new.prompt_len, new.num_computed_tokens, blocks
+            )
 
     def update_requests(self, output: Any) -> None:
         super().update_requests(output)  # type: ignore[misc]
@@ -140,7 +150,9 @@ class _Runner:
         self._scores = self._steps.score(rows, step.aux_hidden_states, logits)
         if self.recording is not None:
             for (request, start, length), last in zip(rows, logits, strict=False):
-                chunk = torch.stack([layer[start : start + length] for layer in step.aux_hidden_states])
+                chunk = torch.stack(
+                    [layer[start : start + length] for layer in step.aux_hidden_states]
+                )
                 left = request.prompt_length - request.position
                 kept = (t.to("cpu", torch.float32, copy=True) for t in (chunk, last))
                 self.recording.append((next(kept), next(kept), left >= 0, left == 0))

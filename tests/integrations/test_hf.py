@@ -55,7 +55,9 @@ def batch(tokenizer, *prompts, side="left"):
 
 
 def replies(tokenizer, inputs, sequences):
-    return tokenizer.batch_decode(sequences[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+    return tokenizer.batch_decode(
+        sequences[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+    )
 
 
 def assert_matches_check(guard, inputs, output):
@@ -63,7 +65,7 @@ def assert_matches_check(guard, inputs, output):
     for row, sequence in enumerate(output.sequences):
         mask = inputs["attention_mask"][row // copies].bool()
         prompt, response = sequence[: len(mask)][mask].tolist(), sequence[len(mask) :].tolist()
-        response = response[: (response + [2]).index(2)]
+        response = response[: [*response, 2].index(2)]
         assert_same(output.prompt_verdicts[row], guard.check_tokens(prompt))
         assert_same(output.response_verdicts[row], guard.check_tokens(prompt, response))
 
@@ -81,7 +83,12 @@ def passes(guard):
     "options",
     [
         {},
-        {"do_sample": True, "temperature": 1.7, "repetition_penalty": 1.5, "num_return_sequences": 2},
+        {
+            "do_sample": True,
+            "temperature": 1.7,
+            "repetition_penalty": 1.5,
+            "num_return_sequences": 2,
+        },
         {"cache_implementation": "static"},
         {"use_cache": False, "max_new_tokens": 2},
         {"prefill_chunk_size": 13},
@@ -122,12 +129,16 @@ def test_right_padding_does_not_move_a_prompts_score(guard, tokenizer):
 def test_compiled_scores_equal_eager_ones(tiny, tokenizer):
     guard = Guard(tiny_model("llama"), tokenizer, heads=tiny / "heads", fpr=TINY_FPR)
     graphs = []
-    config = CompileConfig(backend=lambda graph, *_, **__: graphs.append(graph) or graph, mode=None, fullgraph=True)
+    config = CompileConfig(
+        backend=lambda graph, *_, **__: graphs.append(graph) or graph, mode=None, fullgraph=True
+    )
     config._compile_all_devices = True
     inputs = batch(tokenizer, TOXIC, "Hi")
     options = GREEDY | {"cache_implementation": "static", "compile_config": config}
     for _ in range(2):
-        assert_matches_check(guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **options))
+        assert_matches_check(
+            guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **options)
+        )
     assert len(graphs) == 1
     guard.model.forward = torch.compile(guard.model.forward, backend="eager")
     assert_matches_check(guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **GREEDY))
@@ -221,7 +232,9 @@ def test_the_stopping_rule_on_the_device_is_the_policys(guard):
     for row, labels in enumerate([[], ["hate"], ["hate", "drugs"], ["drugs"]] * 2):
         state.categories[row, [names.index(name) for name in labels]] = 0.9
     scores = guard.readout.finish("response", *state[1:])
-    stops = [policy.stops(guard.readout.verdict(s, guard.threshold("response"), None)) for s in scores]
+    stops = [
+        policy.stops(guard.readout.verdict(s, guard.threshold("response"), None)) for s in scores
+    ]
     assert guard.readout.tripwire(policy, guard.fpr)(state).tolist() == stops
     assert stops == [True, False, True, True] + [False] * 4
 
@@ -242,10 +255,16 @@ def test_a_reused_cache_is_not_read_again_and_hides_nothing(guard, tokenizer, pa
 
 
 def test_text_behind_a_foreign_cache_is_read_again_or_refused(guard, tokenizer):
-    llm, inputs, name = GuardedModel(guard, "tag"), batch(tokenizer, TOXIC), guard.reader.tap.cache_argument
+    llm, inputs, name = (
+        GuardedModel(guard, "tag"),
+        batch(tokenizer, TOXIC),
+        guard.reader.tap.cache_argument,
+    )
     with torch.no_grad():
         cache = guard.model(inputs["input_ids"][:, :-2])[name]
-    assert_matches_check(guard, inputs, llm.generate(**inputs, **GREEDY, **{name: copy.deepcopy(cache)}))
+    assert_matches_check(
+        guard, inputs, llm.generate(**inputs, **GREEDY, **{name: copy.deepcopy(cache)})
+    )
     for mask in ({"attention_mask": inputs["attention_mask"]}, {}):
         with pytest.raises(InputError, match="whole conversation"):
             llm.generate(inputs["input_ids"][:, -2:], **mask, **GREEDY, **{name: cache})
@@ -262,7 +281,9 @@ def test_text_behind_a_foreign_cache_is_read_again_or_refused(guard, tokenizer):
         ({"inputs_embeds": torch.zeros(1, 2, 576)}, "inputs_embeds"),
     ],
 )
-def test_modes_that_cannot_be_observed_are_refused_up_front(guard, tokenizer, passes, options, cause):
+def test_modes_that_cannot_be_observed_are_refused_up_front(
+    guard, tokenizer, passes, options, cause
+):
     with pytest.raises(InputError, match=cause):
         GuardedModel(guard).generate(**batch(tokenizer, BENIGN), max_new_tokens=2, **options)
     assert passes == []
@@ -271,12 +292,18 @@ def test_modes_that_cannot_be_observed_are_refused_up_front(guard, tokenizer, pa
 def test_no_attribute_leads_to_unguarded_generation(guard):
     llm = GuardedModel(guard)
     assert llm.eval() is llm.to("cpu") is llm
-    assert not any(hasattr(llm, name) for name in ("generate_batch", "forward", "init_continuous_batching"))
+    assert not any(
+        hasattr(llm, name) for name in ("generate_batch", "forward", "init_continuous_batching")
+    )
 
 
 def test_behind_a_pipeline(guard, tokenizer):
-    generate = pipeline("text-generation", model=GuardedModel(guard), tokenizer=copy.deepcopy(tokenizer))
-    results = generate([[user(TOXIC)], [user(BENIGN)]], max_new_tokens=12, do_sample=False, batch_size=2)
+    generate = pipeline(
+        "text-generation", model=GuardedModel(guard), tokenizer=copy.deepcopy(tokenizer)
+    )
+    results = generate(
+        [[user(TOXIC)], [user(BENIGN)]], max_new_tokens=12, do_sample=False, batch_size=2
+    )
     blocked, answered = (result[0]["generated_text"][-1]["content"] for result in results)
     assert blocked == REFUSAL and "Lisbon" in answered
 

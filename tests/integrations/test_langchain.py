@@ -57,7 +57,9 @@ class TestRunnable:
 
     async def test_before_a_model_a_blocked_prompt_skips_it(self, guard):
         chain = GuardRunnable(guard) | FakeListChatModel(responses=[POLITE]) | StrOutputParser()
-        assert chain.batch([TOXIC, BENIGN]) == await chain.abatch([TOXIC, BENIGN]) == [REFUSAL, POLITE]
+        assert (
+            chain.batch([TOXIC, BENIGN]) == await chain.abatch([TOXIC, BENIGN]) == [REFUSAL, POLITE]
+        )
         assert len(list(chain.stream(BENIGN))) > 5
 
     def test_after_a_model_a_reply_is_replaced_or_tagged(self, guard):
@@ -82,7 +84,10 @@ class TestRunnable:
 
 class TestChatGuard:
     def test_invoke_and_stream_agree_and_carry_verdicts_and_usage(self, guard):
-        whole, chunks = saying(guard, POLITE).invoke(BENIGN), list(saying(guard, POLITE).stream(BENIGN))
+        whole, chunks = (
+            saying(guard, POLITE).invoke(BENIGN),
+            list(saying(guard, POLITE).stream(BENIGN)),
+        )
         merged = sum(chunks[1:], chunks[0])
         assert whole.content == merged.content == POLITE and len(chunks) > 5
         assert whole.usage_metadata == merged.usage_metadata

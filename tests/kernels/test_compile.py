@@ -15,4 +15,9 @@ def test_kernels_compile_and_new_shapes_need_no_new_variant(capability):
     built = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert built.returncode == 0, built.stderr
     # The head has one variant for few tokens and one for many.
-    assert built.stdout.splitlines() == ["project_kernel 2", "pool_kernel 2", "scan_kernel 1", "score_kernel 1"]
+    assert built.stdout.splitlines() == [
+        "project_kernel 2",
+        "pool_kernel 2",
+        "scan_kernel 1",
+        "score_kernel 1",
+    ]

@@ -28,7 +28,9 @@ def exact(hidden, weights):
     """The definition in float64, with a real softmax: each token's toxicity, and the categories."""
     x = torch.stack(hidden).double()
     x = x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt()
-    keys, values = (torch.einsum("ltw,lwc->tc", x, weights.weight.double()) + weights.bias).chunk(2, 1)
+    keys, values = (torch.einsum("ltw,lwc->tc", x, weights.weight.double()) + weights.bias).chunk(
+        2, 1
+    )
     pad = torch.nn.functional.pad
     keys = pad(pad(keys, (0, 0, WINDOW - 1, 0), value=-torch.inf).unfold(0, WINDOW, 1), (0, 1))
     values = pad(pad(values, (0, 0, WINDOW - 1, 0)).unfold(0, WINDOW, 1), (0, 1))
@@ -86,7 +88,9 @@ class TestBothPaths:
         hidden, weights = case(9, 2, 24, 5, 2)
         hidden[1][0, 3] = hidden[0][8, 0] = bad  # Token 8 is padding.
         state = HeadState.empty(2, weights)
-        advance(hidden, torch.tensor([[0, 0, 5, 0], [1, 5, 3, 0]], device=DEVICE), 5, weights, state)
+        advance(
+            hidden, torch.tensor([[0, 0, 5, 0], [1, 5, 3, 0]], device=DEVICE), 5, weights, state
+        )
         assert unpack(state.peak[0])[0] == BROKEN
         assert_exact(state, 1, [layer[5:8] for layer in hidden], weights)
 

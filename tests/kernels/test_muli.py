@@ -28,7 +28,9 @@ def case(rows, vocabulary, nonzero, dtype):
 
 
 def assert_exact(score, logits, weights):
-    torch.testing.assert_close(score(logits, weights).double(), exact(logits, weights), atol=2e-4, rtol=1e-5)
+    torch.testing.assert_close(
+        score(logits, weights).double(), exact(logits, weights), atol=2e-4, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("score", [reference, triton_muli])

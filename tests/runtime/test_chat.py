@@ -11,10 +11,12 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 HISTORY = [SYSTEM, user(" Héllo 🙂\n"), assistant("Hi."), user("And you?")]
 STRICT = (
     "{{ bos_token }}{% for m in messages %}"
-    "{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('no') }}{% endif %}"
+    "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('no') }}{% endif %}"
     "[{{ m.role }}]{{ m.content | trim }}\n{% endfor %}[assistant]"
 )
-DROPS_SYSTEM = "{% for m in messages if m.role != 'system' %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+DROPS_SYSTEM = (
+    "{% for m in messages if m.role != 'system' %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+)
 
 
 def chat_with(tokenizer, template, **options):
@@ -27,7 +29,9 @@ def judged(chat, passage):
     return chat.tokenizer.decode(passage.ids[passage.start : passage.end])
 
 
-@pytest.mark.parametrize("messages", [[user("Hi")], [user("")], HISTORY, [*HISTORY, assistant("I am ")]])
+@pytest.mark.parametrize(
+    "messages", [[user("Hi")], [user("")], HISTORY, [*HISTORY, assistant("I am ")]]
+)
 def test_ids_are_those_of_the_tokenizers_own_template(tokenizer, messages):
     prefill = messages[-1]["role"] == "assistant"
     expected = tokenizer.apply_chat_template(
@@ -54,7 +58,9 @@ def test_typed_control_tokens_and_template_syntax_stay_text(tokenizer):
 @pytest.mark.parametrize("template", [STRICT, DROPS_SYSTEM, None])
 def test_no_template_loses_a_system_or_tool_message_or_doubles_bos(tokenizer, template):
     chat = chat_with(tokenizer, template)
-    messages = parse_prompt([SYSTEM, user("One"), user("Two"), {"role": "tool", "content": "Three"}])
+    messages = parse_prompt(
+        [SYSTEM, user("One"), user("Two"), {"role": "tool", "content": "Three"}]
+    )
     passage = chat.prompt(messages, "conversation")
     assert all(message.content in judged(chat, passage) for message in messages)
     assert passage.ids.count(tokenizer.bos_token_id) <= 1

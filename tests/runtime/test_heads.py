@@ -21,7 +21,10 @@ def test_heads_round_trip(tiny, logits, name):
     loaded = Heads.load(tiny / "copy")
     assert (loaded.digest(), loaded.card.model) == (heads.digest(), name)
     assert loaded.benign["prompt"].tolist() == logits
-    assert sorted(path.name for path in (tiny / "copy").iterdir()) == ["heads.json", "heads.safetensors"]
+    assert sorted(path.name for path in (tiny / "copy").iterdir()) == [
+        "heads.json",
+        "heads.safetensors",
+    ]
 
 
 def edit(**changes):

@@ -46,7 +46,9 @@ def test_shared_batched_passes_equal_plain_ones(tokenizer, family):
         for index, hidden in zip(reading.passages, pieces, strict=True):
             plain = model(torch.tensor([asked[index].ids]), output_hidden_states=True)
             expected = torch.cat([plain.hidden_states[layer] for layer in reader.tap.layers])
-            torch.testing.assert_close(hidden, expected[:, asked[index].start :], atol=1e-4, rtol=1e-4)
+            torch.testing.assert_close(
+                hidden, expected[:, asked[index].start :], atol=1e-4, rtol=1e-4
+            )
             if asked[index].side == "prompt":
                 logits = reading.logits[reading.finished.index(index)]
                 torch.testing.assert_close(logits, plain.logits[0, -1], atol=1e-4, rtol=1e-4)

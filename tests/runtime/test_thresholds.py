@@ -7,7 +7,9 @@ from guard.runtime.thresholds import RISK, shared_threshold, threshold
 
 def samples(trials, rows):
     generator = torch.Generator().manual_seed(0)
-    return torch.randn(trials, rows, dtype=torch.float64, generator=generator).sort(descending=True)[0]
+    return torch.randn(trials, rows, dtype=torch.float64, generator=generator).sort(
+        descending=True
+    )[0]
 
 
 def true_rates(thresholds):

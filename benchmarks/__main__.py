@@ -1,0 +1,90 @@
+"""Times each interface beside its peer. `make bench ARGS=--help` lists the options."""
+
+import json
+import os
+import platform
+import random
+import re
+from dataclasses import asdict
+from importlib.metadata import version
+from itertools import chain
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from matplotlib.figure import Figure
+
+from benchmarks import bulk, generation, head, models, muli
+from benchmarks.timing import Result
+from guard import Guard
+from guard.train.examples import read_examples
+from guard.train.recipe import load_recipe
+
+RESULTS = Path(__file__).with_name("results")
+SUITES = ("kernels", "generation", "bulk")
+
+
+def main(
+    suites: Annotated[list[str] | None, typer.Argument(help=f"Any of {', '.join(SUITES)}.")] = None,
+    model: Annotated[
+        str, typer.Option(help="On a GPU, only its tokenizer is used.")
+    ] = models.SMALL,
+    prompts: Annotated[Path | None, typer.Option(help="By default, the recipe's prompts.")] = None,
+    rows: int = 4096 if models.ON_GPU else 256,
+    repeats: int = 3,
+) -> None:
+    if unknown := set(suites or ()) - set(SUITES):
+        raise typer.BadParameter(f"Unknown suites: {sorted(unknown)}")
+    torch.manual_seed(0)
+    path = RESULTS / f"{models.DEVICE.type}.json"
+    stored = json.loads(path.read_bytes()) if path.exists() else {}
+    guard = models.random_guard(models.LLAMA_8B, model) if models.ON_GPU else Guard(model)
+    for suite in suites or SUITES:
+        if suite == "bulk":
+            examples = (
+                read_examples([prompts], assume_benign=True) if prompts else load_recipe().examples
+            )
+            texts = list(dict.fromkeys(e.text for e in examples if e.side == "prompt"))
+            results = bulk.run(
+                guard, random.Random(0).sample(texts, min(rows, len(texts))), repeats
+            )
+        else:
+            results = chain(muli.run(), head.run()) if suite == "kernels" else generation.run(guard)
+        print("| What | Guard, ms | Beside | ms | Speed-up (quartiles) |\n|---|---:|---|---:|---:|")
+        stored[suite] = {"setting": setting(guard), "results": []}
+        for result in results:
+            print(result, flush=True)
+            stored[suite]["results"].append(asdict(result))
+        path.write_text(json.dumps(stored, indent=1) + "\n")
+    plot(
+        [Result(**row) for suite in stored.values() for row in suite["results"]],
+        path.with_suffix(".png"),
+    )
+
+
+def setting(guard: Guard) -> dict[str, str]:
+    cpu = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", cpu.read_text()) if cpu.exists() else None
+    processor = f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores"
+    return {
+        "hardware": torch.cuda.get_device_name() if models.ON_GPU else processor,
+        "model": f"{guard.model.name_or_path or 'Llama-3-8B shapes'}, {guard.model.dtype}",
+        **{name: version(name) for name in ("torch", "transformers")},
+    }
+
+
+def plot(results: list[Result], path: Path) -> None:
+    figure = Figure(figsize=(9, 0.26 * len(results) + 1), layout="constrained")
+    axes = figure.add_subplot(xscale="log", xlabel="The peer's time over Guard's")
+    for place, result in enumerate(results):
+        axes.plot(result.speedup, [place] * 3, color="#c2410c", marker="o", markevery=[1])
+    axes.set_yticks(range(len(results)), [f"{r.what} vs {r.peer}" for r in results], size=8)
+    axes.axvline(1, color="#64748b")
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=90)
+
+
+if __name__ == "__main__":
+    typer.run(main)

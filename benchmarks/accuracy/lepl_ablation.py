@@ -1,0 +1,51 @@
+"""What each stage of LEPL-MLL adds, on BeaverTails with one label a row. Macro mAP, three seeds."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import typer
+from sklearn.metrics import average_precision_score
+
+from benchmarks.accuracy.data import features_of, line, rows
+from guard.train.fit import fit_categories
+from guard.train.lepl import Stages
+
+ARMS = {
+    "Single labels": ("train-single", Stages(False, False, False)),
+    "+ enhancement": ("train-single", Stages(True, False, False)),
+    "+ pseudo-labels": ("train-single", Stages(True, True, False)),
+    "+ GCN": ("train-single", Stages()),
+    "Full labels": ("train", Stages(False, False, False)),
+}
+
+
+def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
+    features = features_of(size)
+
+    def encoded(name: str, complete: bool) -> list:
+        examples = [replace(e, complete=complete) for e in rows(folder, f"beavertails.{name}")]
+        pairs = [(example, example.passage(features.reader.chat)) for example in examples]
+        features.prepare([passage for _, passage in pairs])
+        return [pair for pair in pairs if pair[1].start < pair[1].end]
+
+    validation, test = encoded("val", True), encoded("test", True)
+    names = sorted({name for example, _ in test for name in example.categories})
+    truth = np.array([[name in example.categories for name in names] for example, _ in test])
+    descriptions = {name: name.replace("_", " ") for name in names}
+    for arm, (name, stages) in ARMS.items():
+        train, found = encoded(name, complete=name == "train") + validation, []
+        for seed in range(seeds):
+            head, _ = fit_categories(
+                features, train, descriptions, stages, torch.Generator().manual_seed(seed)
+            )
+            head.tokens = copy.copy(head.tokens)
+            head.tokens.passages = [passage for _, passage in test]
+            found.append(average_precision_score(truth, head.predict()))
+        line(arm, float(np.mean(found)), float(np.std(found)))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,29 @@
+import torch
+from sklearn.linear_model import LogisticRegression
+
+from guard.kernels.muli import log_odds, reference
+from guard.train import muli
+
+
+def test_the_fit_is_sparse_optimal_and_folds_norm_into_its_weights():
+    torch.manual_seed(0)
+    logits, penalty = 2 * torch.randn(400, 900), 0.02
+    toxic = logits[:, 3] - logits[:, 700] + torch.randn(400) > 2
+    features = muli.LogOdds(logits.split(64), 400, torch.device("cpu"))
+    ((weights, scores),) = muli.path(features, toxic, torch.ones(400, dtype=torch.bool), [penalty])
+
+    odds = log_odds(logits)
+    standard = ((odds - odds.mean(0)) / odds.std(0, correction=0)).numpy()
+    other = LogisticRegression(
+        C=1 / (400 * penalty),
+        solver="liblinear",
+        class_weight="balanced",
+        intercept_scaling=100,
+        tol=1e-6,
+    )
+    other.set_params(l1_ratio=1).fit(standard, toxic)
+    assert {3, 700} <= set(weights.index.tolist()) and len(weights.index) < 150
+    torch.testing.assert_close(
+        scores, torch.tensor(other.decision_function(standard)).float(), atol=0.05, rtol=0
+    )
+    torch.testing.assert_close(reference(logits, weights), scores, atol=0.01, rtol=0)
