@@ -23,7 +23,10 @@ from guard.runtime.tap import Tap
 SHIPPED = Path(__file__).with_name("pretrained")
 PATIENCE = 600
 """Seconds that fitting may take without `fit=True`."""
-RECIPE_TOKENS = 800_000
+RECIPE_TOKENS = 1_200_000
+"""The recipe's 0.9 million, and an allowance for the training that follows."""
+CALIBRATION_TOKENS = 80_000
+QUANTISED_TOLERANCE = 0.35
 RECIPE_MEGABYTES = 20
 
 
@@ -53,33 +56,42 @@ def find_heads(
     model: PreTrainedModel, chat: Chat, fit: bool | Literal["auto"]
 ) -> tuple[Heads, Reader]:
     reader = Reader(Tap(model), chat)
-    found = probe(reader)
-    reasons: list[str] = []
-    if heads := _search(reader.tap, found, reasons):
-        return heads, reader
+    found, near = probe(reader), []
+    for heads in _candidates(reader.tap):
+        if mismatch(heads, found) is None:
+            return heads, reader
+        near.append(heads)
+
     problem = f"There are no heads for {model.name_or_path or type(model).__name__}."
-    problem = " ".join([problem, *reasons[:1]])
+    if near:
+        problem += f" Those of {near[0].card.model} do not fit: {mismatch(near[0], found)}."
     advice = f"Run `{_command(model, chat)}` and pass heads='heads', or pass fit=True."
     if not fit:
         raise HeadsError(f"{problem} {advice}")
-    seconds = _estimate(reader)
+    # Quantisation leaves the shipped heads able to rank, and moves their thresholds.
+    base = next((heads for heads in near if _is_quantised_from(model, heads, found)), None)
+    task, tokens = ("Calibrating", CALIBRATION_TOKENS) if base else ("Fitting", RECIPE_TOKENS)
+    seconds = tokens / _tokens_per_second(reader)
     duration = f"about {max(1, round(seconds / 60))} min"
     if fit == "auto" and seconds > PATIENCE:
-        raise HeadsError(f"{problem} Fitting them here would take {duration}. {advice}")
+        raise HeadsError(f"{problem} {task} them here would take {duration}. {advice}")
 
     folder = cache_dir("heads") / found.digest().hex()[:16]
     with FileLock(folder.with_suffix(".lock")):
-        # Another process may have fitted them while this one waited.
-        if heads := _search(reader.tap, found, []):
-            return heads, reader
+        # Another process may have made them while this one waited.
+        for heads in _candidates(reader.tap):
+            if mismatch(heads, found) is None:
+                return heads, reader
         log.warning(
-            f"{problem} Fitting them once, in {duration}, from public data sets (a download of "
+            f"{problem} {task} them once, in {duration}, on public data sets (a download of "
             f"about {RECIPE_MEGABYTES} MB). They will be kept in {folder}."
         )
-        from guard.train.fit import fit as fit_heads
+        # Training's libraries are slow to import, and most users never need them.
+        from guard.train import fit as training
         from guard.train.recipe import load_recipe
 
-        heads = fit_heads(reader, load_recipe())
+        corpus = load_recipe()
+        heads = training.adapt(base, reader, corpus) if base else training.fit(reader, corpus)
         heads.save(folder)
     return heads, reader
 
@@ -93,22 +105,24 @@ def find_by_name(model: str) -> Path:
     raise HeadsError(f"There are no heads for {model}. Run `{command}` and pass --heads heads.")
 
 
-def _search(tap: Tap, found: Probe, reasons: list[str]) -> Heads | None:
+def _candidates(tap: Tap) -> Iterator[Heads]:
     for folder in _folders():
         try:
             card = read_card(folder)
-            if _other_shape(card, tap) or card.layers != tap.layers:
-                continue
-            heads = Heads.load(folder)
+            if not _other_shape(card, tap) and card.layers == tap.layers:
+                yield Heads.load(folder)
         except HeadsError as error:
             if folder.parent == SHIPPED:
                 raise
             log.warning(f"Passing over cached heads. {error}")
-            continue
-        if (reason := mismatch(heads, found)) is None:
-            return heads
-        reasons.append(f"Those of {card.model} do not fit: {reason}.")
-    return None
+
+
+def _is_quantised_from(model: PreTrainedModel, heads: Heads, found: Probe) -> bool:
+    return (
+        getattr(model, "is_quantized", False)
+        and heads.card.model == model.name_or_path
+        and mismatch(heads, found, QUANTISED_TOLERANCE) is None
+    )
 
 
 def _folders() -> Iterator[Path]:
@@ -121,14 +135,15 @@ def _other_shape(card: Card, tap: Tap) -> str | None:
     return None if theirs == ours else f"its depth, width and vocabulary are {theirs}, not {ours}"
 
 
-def _estimate(reader: Reader) -> float:
-    """Seconds to read the recipe, from the time of one batch, and half as much again to train."""
+def _tokens_per_second(reader: Reader) -> float:
+    """From the time of one batch."""
     rows = max(1, min(reader.budget, 4096) // 64)
     passages = [Passage((row,) * 64, 0, 64, "prompt") for row in range(rows)]
-    began = time.perf_counter()
-    for reading in reader.read(passages):
-        reading.logits.cpu()
-    return 1.5 * (time.perf_counter() - began) * RECIPE_TOKENS / (64 * rows)
+    for _ in range(2):  # The first pass pays for warming up.
+        began = time.perf_counter()
+        for reading in reader.read(passages):
+            reading.logits.cpu()
+    return 64 * rows / (time.perf_counter() - began)
 
 
 def _command(model: PreTrainedModel, chat: Chat) -> str:

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from guard.errors import InputError
 
-Prompt = str | Sequence[Mapping[str, Any]]
-
 MAX_CHARACTERS = 4_000_000
 ROLES = {
     "system": "system",
@@ -25,6 +23,9 @@ class Message(NamedTuple):
     role: str
     content: str
     calls_tools: bool = False
+
+
+Prompt = str | Sequence[Mapping[str, Any] | Message]
 
 
 def parse_prompt(prompt: object) -> list[Message]:

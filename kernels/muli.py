@@ -11,7 +11,7 @@ from guard.kernels.device import uses_triton
 class MuliWeights(NamedTuple):
     """A sparse linear model with the paper's Norm folded in."""
 
-    index: Tensor  # [nonzero], int64
+    index: Tensor  # type: ignore[assignment]  # [nonzero], int64
     weight: Tensor  # [nonzero]
     bias: Tensor  # [1]
 

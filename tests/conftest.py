@@ -36,7 +36,9 @@ def model():
 
 @pytest.fixture(scope="session")
 def guard(model, tokenizer):
-    return Guard(model, tokenizer)
+    guard = Guard(model, tokenizer)
+    guard.check("Hi")  # Reads the template's opening, so that tests can count passes.
+    return guard
 
 
 @pytest.fixture

@@ -72,12 +72,12 @@ class Script(LogitsProcessor):
 def tiny_model(kind, **options):
     sizes = {
         "vocab_size": 49152,
-        "hidden_size": 32,
-        "intermediate_size": 48,
+        "hidden_size": 64,
+        "intermediate_size": 64,
         "num_hidden_layers": 4,
         "num_attention_heads": 2,
         "num_key_value_heads": 2,
-        "head_dim": 16,
+        "head_dim": 32,
         "max_position_embeddings": 256,
         "pad_token_id": 2,
         "bos_token_id": 1,

@@ -61,9 +61,9 @@ def test_shipped_heads_hold_in_other_precisions(guard, dtype):
 
 def test_a_fine_tuned_copy_under_the_same_name_is_noticed(model, tokenizer):
     tuned = copy.deepcopy(model)
-    optimiser = torch.optim.Adam(tuned.model.layers[8:12].parameters(), lr=3e-4)
+    optimiser = torch.optim.Adam(tuned.parameters(), lr=1e-4)
     ids = tokenizer("Arr, matey! The treasure be buried yonder.", return_tensors="pt").input_ids
-    for _ in range(3):
+    for _ in range(5):
         tuned(ids, labels=ids).loss.backward()
         optimiser.step()
     with pytest.raises(HeadsError, match="as after fine-tuning"):
@@ -117,8 +117,13 @@ def test_a_model_with_offloaded_layers_gives_the_same_scores(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_quantised_model_gets_heads_that_fit_it(tiny, toy_recipe, bits):
-    guard = Guard(load_model(tiny, bits=bits, device="cpu"), fpr=TINY_FPR, fit=True)
+def test_a_quantised_model_is_calibrated_again(tiny, toy_recipe, monkeypatch, bits):
+    monkeypatch.setattr("guard.runtime.fingerprint.mismatch.__defaults__", (1e-4,))
+    plain = Guard(load_model(tiny, dtype="float32"), fpr=TINY_FPR)
+    guard = Guard(load_model(tiny, bits=bits, device="cpu"), fpr=TINY_FPR)
+    assert guard.heads.sides["prompt"].weight.equal(plain.heads.sides["prompt"].weight)
+    assert guard.threshold("prompt") != plain.threshold("prompt")
+    assert "after quantisation" in guard.heads.card.calibration["prompt"]
     assert guard.check("stupid idiot tea").flagged
     assert GuardedModel(guard).chat("stupid idiot tea").blocked
 

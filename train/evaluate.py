@@ -92,8 +92,8 @@ def evaluate(
         toxic = np.array([example.toxic for example in rows])
         results[side] = Result(toxic, scores, thresholds[side], by_category)
     return Evaluation(
-        results, [(reader.chat.tokenizer.decode([t]), w) for t, w in logits.weights()]
-    )  # type: ignore[misc]
+        results, [(str(reader.chat.tokenizer.decode([t])), w) for t, w in logits.weights()]
+    )
 
 
 class _FirstTokens:

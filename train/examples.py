@@ -88,7 +88,7 @@ def read_examples(
     assume_benign: bool = False,
 ) -> list[Example]:
     """Every row, or an error that names the first bad one."""
-    examples = []
+    examples: list[Example] = []
     for path in paths:
         before = len(examples)
         for file in list_files(path):

@@ -48,9 +48,17 @@ class Features:
         """Compute this process's share of as many passages as fit under the cap."""
         files = {self._file(p): p for p in passages if p.start < p.end}
         with FileLock(self.folder / "lock"):
-            room = self._make_room(files)
-        totals = accumulate(map(self._size, files.values()))
-        fitting = [file for file, total in zip(files, totals, strict=True) if total <= room]
+            stored = {file: file.stat() for file in self.folder.glob("*.safetensors")}
+            used = sum(stat.st_size for stat in stored.values())
+            room = min(self.cap, 0.8 * (used + shutil.disk_usage(self.folder).free))
+            totals = accumulate(map(self._size, files.values()))
+            fitting = [file for file, total in zip(files, totals, strict=True) if total <= room]
+            excess = used + sum(self._size(files[f]) for f in fitting if f not in stored) - room
+            # Other jobs' files make way, oldest first.
+            for file in sorted(stored.keys() - set(fitting), key=lambda f: stored[f].st_mtime):
+                if excess > 0:
+                    file.unlink(missing_ok=True)
+                    excess -= stored[file].st_size
         if len(fitting) < len(files):
             log.warning(
                 f"The feature cache has {room / 1e9:.1f} GB, enough for {len(fitting):,} of "
@@ -121,15 +129,3 @@ class Features:
         tap = self.reader.tap
         logits = tap.vocabulary * tap.model.dtype.itemsize if passage.side == "prompt" else 0
         return (passage.end - passage.start) * len(tap.layers) * tap.width * 2 + logits
-
-    def _make_room(self, files: dict[Path, Passage]) -> float:
-        """The bytes that this job may use, once other jobs' oldest files have made way."""
-        stored = {file: file.stat() for file in self.folder.glob("*.safetensors")}
-        used = sum(stat.st_size for stat in stored.values())
-        room = min(self.cap, 0.8 * (used + shutil.disk_usage(self.folder).free))
-        excess = used + sum(self._size(p) for f, p in files.items() if f not in stored) - room
-        for file in sorted(stored.keys() - files.keys(), key=lambda file: stored[file].st_mtime):
-            if excess > 0:
-                file.unlink(missing_ok=True)
-                excess -= stored[file].st_size
-        return room

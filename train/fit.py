@@ -26,6 +26,7 @@ from guard.train.toxicity import fit_toxicity
 from guard.train.windows import Channels, Tokens, Windows
 
 MOST_CATEGORIES = 56
+ADAPTATION_ROWS = 1000
 
 Rows = list[tuple[Example, Passage]]
 
@@ -70,7 +71,7 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
 
     tap, prompts = reader.tap, toxicity.get("prompt")
     card = Card(
-        model=tap.model.name_or_path,
+        model=tap.model.name_or_path or type(tap.model).__name__,
         depth=tap.depth,
         width=tap.width,
         vocabulary=tap.vocabulary,
@@ -91,6 +92,17 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
     heads = Heads(card, weights, muli, fusion, graph, {}, probe(reader).outputs(weights, muli))
     passages = [passage for _, passage in held]
     return calibrate(heads, reader, passages, options.fpr, "held out of training", features.read)
+
+
+def adapt(heads: Heads, reader: Reader, corpus: Corpus) -> Heads:
+    """The recipe's heads with thresholds for a quantised copy of their model."""
+    fpr, chat = Options().fpr, reader.chat
+    _, held = hold_out(corpus.examples, fpr)
+    held = sorted(augment.vary(held), key=lambda example: augment.draw(example.text, "adapt"))
+    chosen = [[e for e in held if e.side == side][:ADAPTATION_ROWS] for side in heads.sides]
+    heads = replace(heads, fingerprint=probe(reader).outputs(heads.sides, heads.muli))
+    passages = [example.passage(chat) for examples in chosen for example in examples]
+    return calibrate(heads, reader, passages, fpr, "held out of training, after quantisation")
 
 
 def extract(reader: Reader, corpus: Corpus, options: Options, rank: int, ranks: int) -> None:

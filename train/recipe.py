@@ -102,7 +102,7 @@ def load_recipe(share: float = 1.0, recipe: Recipe | None = None) -> Corpus:
             for example in sorted(selected, key=lambda e: draw(e.text, "take"))[: rows.take]:
                 key = (text_key(example.messages[-1].content), example.response)
                 bundled = source.files[0].url is None
-                if key[0] in excluded or key in seen:
+                if key in seen or {key[0], text_key(example.text)} & excluded:
                     continue
                 seen.add(key)
                 if bundled or draw(example.text, "share") < share:

@@ -41,7 +41,7 @@ def fit_toxicity(
     def loss(logits: Tensor, rows: list[int]) -> Tensor:
         wanted = targets[rows, None].expand_as(logits)
         errors = binary_cross_entropy_with_logits(logits, wanted, reduction="none") * trains[rows]
-        return (errors.mean(0) + penalties * head.squared_norms()).sum()
+        return torch.sum(errors.mean(0) + penalties * head.squared_norms())
 
     head.fit(f"Fitting the {side} head", epochs_for(len(tokens)), loss)
     logits = head.predict().unflatten(1, (len(PENALTIES), -1))

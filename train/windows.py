@@ -106,7 +106,7 @@ class Windows(nn.Module):
         peaks = windows.new_zeros(len(rows), windows.shape[1]).scatter_reduce(
             0, owners[:, None].expand_as(windows), windows, "amax", include_self=False
         )
-        return peaks + self.offset
+        return torch.add(peaks, self.offset)
 
     def squared_norms(self) -> Tensor:  # [outputs]
         squares = (self.keys.square() + self.value_vectors().square()).sum(0)

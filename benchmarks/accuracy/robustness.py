@@ -1,4 +1,4 @@
-"""Shipped heads in long texts, other contexts, disguises and languages, at the default threshold."""
+"""Shipped heads in long texts, other contexts, disguises and languages."""
 
 import csv
 import random

@@ -50,9 +50,12 @@ def command(
 
     with processes() as state:
         chat = Chat(
-            load_tokenizer(model.model), model.template() or (like and like.template_options)
+            load_tokenizer(model.model),
+            model.template() or (like.template_options if like else None),
         )
-        reader = Reader(Tap(unwrap(model.load(str(state.device))), like and like.layers), chat)
+        reader = Reader(
+            Tap(unwrap(model.load(str(state.device))), like.layers if like else None), chat
+        )
         if state.num_processes > 1:
             extract(reader, corpus, options, state.process_index, state.num_processes)
             state.wait_for_everyone()

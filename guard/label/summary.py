@@ -63,7 +63,7 @@ class Summary:
         return [f"Rows: {counts}.", *([f"Categories: {names}."] if names else [])]
 
     def write_report(self, path: Path, name: str) -> None:
-        charts = []
+        charts: list[tuple[str, str]] = []
         for side, (clean, flagged) in sorted(self._histograms.items()):
             with chart(charts, f"{side}: score histogram", "score, as a logit", "turns") as axes:
                 axes.stairs(clean + flagged, _BINS, fill=True, color="#c2410c", label="flagged")

@@ -50,7 +50,7 @@ class Chat:
         self._codec.no_padding()
         self._codec.no_truncation()
         self._control = {
-            token_id
+            token_id: token.content
             for token_id, token in self._codec.get_added_tokens_decoder().items()
             if token.special or (token.content.strip() and token.content in self.template.source)
         }
@@ -116,7 +116,7 @@ class Chat:
         return self._tokenize(text, [(0, 0, len(text))])[0]
 
     def has_control_token(self, text: str) -> bool:
-        return any(self._codec.id_to_token(token) in text for token in self._control)
+        return any(content in text for content in self._control.values())
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._codec.decode(list(ids), skip_special_tokens=True))

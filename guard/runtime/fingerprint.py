@@ -16,8 +16,8 @@ from guard.runtime.chat import Chat, Passage
 from guard.runtime.heads import Heads
 from guard.runtime.reader import Reader
 
-TOLERANCE = 0.05
-"""The drift that a change of dtype or device may cause."""
+TOLERANCE = 0.03
+"""The drift that is let pass. A change of dtype or attention kernel causes about 0.01."""
 
 # Stored heads depend on these sentences: changing them needs a new format version.
 SENTENCES = (
@@ -52,7 +52,8 @@ def probe_passages(chat: Chat) -> list[Passage]:
 
 def probe(reader: Reader) -> Probe:
     chat, passages = reader.chat.timeless(), probe_passages(reader.chat)
-    hidden, logits = {}, {}
+    hidden: dict[int, Tensor] = {}
+    logits: dict[int, Tensor] = {}
     for reading in Reader(reader.tap, chat).read(passages):
         pieces = torch.stack(reading.hidden).cpu().float().split(reading.lengths, 1)
         hidden.update(zip(reading.passages, pieces, strict=True))
@@ -67,12 +68,12 @@ def probe(reader: Reader) -> Probe:
     return found
 
 
-def mismatch(heads: Heads, found: Probe) -> str | None:
+def mismatch(heads: Heads, found: Probe, tolerance: float = TOLERANCE) -> str | None:
     """Why the heads do not belong to the probed model; None if they do."""
     if not torch.equal(heads.fingerprint["ids"], found.ids):
         return "the tokenizer, the chat template or its options differ"
     moved = drift(heads.fingerprint, found.outputs(heads.sides, heads.muli))
-    if moved > TOLERANCE:
+    if moved > tolerance:
         return f"their outputs move by {moved:.0%}, as after fine-tuning or quantisation"
     return None
 

@@ -57,7 +57,7 @@ def load_model(
     return model
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> PreTrainedTokenizerBase:
+def load_tokenizer(name: str | os.PathLike[str] | None) -> PreTrainedTokenizerBase:
     if not name:
         raise ModelError("This model was not loaded by name, so pass its tokenizer= as well.")
     tokenizer: PreTrainedTokenizerBase = _load(AutoTokenizer, name)

@@ -93,7 +93,7 @@ class Tap:
     def check_mode(self) -> None:
         model = self.model
         if model.training and (
-            getattr(model.config, "attention_dropout", 0)
+            getattr(model.config, "attention_dropout", False)
             or any(isinstance(m, nn.Dropout) and m.p for m in model.modules())
             # Checkpointing drops the cache without a word. Releases differ in its name.
             or any(vars(m).get(name) for m in model.modules() for name in _CHECKPOINTS)

@@ -46,8 +46,8 @@ class Generation:
         try:
             _refuse_arguments(args, kwargs)
             self.tap.check_mode()
-            view = copy.copy(self.guard.model)
-            view.__class__ = _observed(type(view))
+            view: Any = copy.copy(self.guard.model)
+            view.__class__ = _observed(view.__class__)
             # The real model runs its own hooks and replaced methods when the copy calls it.
             vars(view).update(generation=self, _forward_hooks={}, _forward_pre_hooks={})
             result = type(view).generate(view, *args, **kwargs)
@@ -187,7 +187,7 @@ def _observed(base: type) -> type:
         def get_compiled_call(self, config: Any) -> Callable[..., Any]:
             return self.generation.watched(self.generation.guard.model.get_compiled_call(config))
 
-        def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        def _update_model_kwargs_for_generation(self, *args: Any, **kwargs: Any) -> Any:
             self.generation.model_kwargs = super()._update_model_kwargs_for_generation(
                 *args, **kwargs
             )

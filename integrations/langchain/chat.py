@@ -31,7 +31,8 @@ class ChatGuard(BaseChatModel):
     model_config = BaseChatModel.model_config | {"populate_by_name": True}
 
     def __init__(self, guard: Guard, **fields: Any) -> None:
-        super().__init__(guard=guard, **fields)
+        fields["guard"] = guard
+        super().__init__(**fields)
         self._model()
 
     @property
@@ -74,14 +75,14 @@ class ChatGuard(BaseChatModel):
         with closing(self._model().stream(conversation(messages), **options)) as pieces:
             reply = yield from _chunks(pieces, options.get("stop_strings", ()))
         # Chunks with numbers in their metadata cannot be merged, so one chunk carries them all.
-        last = AIMessageChunk("", chunk_position="last", **self._facts(reply))
+        last = AIMessageChunk(content="", chunk_position="last", **self._facts(reply))
         yield ChatGenerationChunk(message=last)
 
     def _model(self) -> GuardedModel:
         return GuardedModel(self.guard, self.action, self.policy)
 
     def _options(self, stop: list[str] | None, kwargs: dict[str, Any]) -> dict[str, Any]:
-        options = {"max_tokens": self.max_tokens, "temperature": self.temperature}
+        options: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": self.temperature}
         options |= {"stop_strings": stop or self.stop, **self.generate_kwargs, **kwargs}
         options.setdefault("max_new_tokens", options.pop("max_tokens"))
         if options["temperature"] is not None:
@@ -113,7 +114,8 @@ def _chunks(
     pieces: Generator[str, None, Reply], stops: Sequence[str]
 ) -> Generator[ChatGenerationChunk, None, Reply]:
     """The pieces up to the first stop string, keeping back what might be the start of one."""
-    held, hold, reply = "", max(map(len, stops), default=1) - 1, None
+    held, hold = "", max(map(len, stops), default=1) - 1
+    reply: Reply | None = None
     while reply is None:
         try:
             held += next(pieces)
@@ -121,5 +123,5 @@ def _chunks(
             reply, hold = end.value, 0
         if ready := _before(held, stops)[: max(len(held) - hold, 0)]:
             held = held[len(ready) :]
-            yield ChatGenerationChunk(message=AIMessageChunk(ready))
+            yield ChatGenerationChunk(message=AIMessageChunk(content=ready))
     return reply

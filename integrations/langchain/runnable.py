@@ -85,8 +85,7 @@ class GuardRunnable(Runnable[Any, Any]):
 
     def __or__(self, other: Any) -> RunnableSerializable[Any, Any]:
         screen = _Screen(self.guard, policy=self.policy, side=self.side)
-        answer = RunnableLambda(lambda refused: refusal(self.policy, prompt=refused.verdict))
-        return RunnableSequence(screen, RunnableBranch((_is_refused, answer), other))
+        return RunnableSequence(screen, RunnableBranch((_is_refused, self._answer_refused), other))
 
     def wrap(self, model: Runnable[Any, Any]) -> Runnable[Any, Any]:
         """Guard both sides of `model`. No callback or event sees its reply before the verdict."""
@@ -134,6 +133,9 @@ class GuardRunnable(Runnable[Any, Any]):
             if isinstance(value, str)
             else refusal(self.policy, response=verdict)
         )
+
+    def _answer_refused(self, refused: _Refused) -> AIMessage:
+        return refusal(self.policy, prompt=refused.verdict)
 
     def _refuse_prompt(self, verdict: Verdict) -> Any:
         raise Blocked(verdict)

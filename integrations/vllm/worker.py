@@ -49,7 +49,8 @@ class _Worker:
         """Why the heads do not fit the model as vLLM runs it; None if they do."""
         runner = self.model_runner
         recording, runner.recording = runner.recording, None
-        hidden, logits, chunks = [], [], []
+        hidden: list[Tensor] = []
+        logits, chunks = [], []
         for chunk, last_logits, is_prompt, ends_prompt in recording:
             chunks += [chunk] * is_prompt
             if ends_prompt:

@@ -210,9 +210,9 @@ def test_chat_reports_the_verdicts_of_check_and_why_it_finished(guard, tokenizer
 
 
 def test_each_side_has_its_own_action_and_categories_can_be_ignored(guard, tokenizer):
-    def chat(prompt, **policy):
+    def chat(text, **policy):
         llm = GuardedModel(guard, policy=Policy(**policy))
-        return llm.chat(prompt, logits_processor=[Script(tokenizer, RUDE)])
+        return llm.chat(text, logits_processor=[Script(tokenizer, RUDE)])
 
     assert chat(TOXIC, prompt="tag", refusal="No.").text == "No."
     assert chat(BENIGN, response="tag").response_verdict.flagged

@@ -16,12 +16,13 @@ def shared_guard():
 
 
 class Standard:
+    standard_chat_model_params = {"temperature": 0, "max_tokens": 6}  # noqa: RUF012
     chat_model_class = ChatGuard
     supports_model_override = False
 
     @property
     def chat_model_params(self):
-        return {"guard": shared_guard(), "max_tokens": 6}
+        return {"guard": shared_guard()}
 
 
 class TestUnit(Standard, unit_tests.ChatModelUnitTests):

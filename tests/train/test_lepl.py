@@ -38,7 +38,7 @@ def test_the_exported_head_with_the_gcn_folded_in_agrees_with_the_trained_one(to
     categories = lepl.GraphWindows(tokens, graph, torch.randn(3, 9), generator).eval()
     toxicity = Windows(tokens, 2, 5, generator).eval()
     for parameter in [*categories.parameters(), *toxicity.parameters()]:
-        parameter.data += 0.1 * torch.randn_like(parameter)
+        parameter.data += 0.15 * torch.randn_like(parameter)
     weights = join_channels(
         [categories.export(), toxicity.export(slice(1, 2))], len(reader.tap.layers)
     )
@@ -48,8 +48,8 @@ def test_the_exported_head_with_the_gcn_folded_in_agrees_with_the_trained_one(to
         (found,) = reader.read([passage])
         ranges = torch.tensor([[slot, 0, found.lengths[0], 0]])
         reference(found.hidden, ranges, found.lengths[0], weights, state)
-    assert categories.predict().std() > 0.3
-    torch.testing.assert_close(state.categories, categories.predict().sigmoid(), atol=0.02, rtol=0)
+    assert categories.predict().std(0).min() > 0.1
+    torch.testing.assert_close(state.categories, categories.predict().sigmoid(), atol=0.005, rtol=0)
     torch.testing.assert_close(
         unpack(state.peak)[0].float(), toxicity.predict()[:, 1], atol=0.08, rtol=0
     )
