@@ -62,6 +62,7 @@ class Guard:
         )
         self.chat = reader.chat
         self.readout = Readout(self.heads, reader.tap.device)
+        self.readout.warm_up(self.model.dtype)
         self._reader: Reader | None = reader
         # A rate that no side can certify is refused now; one that only some can, when asked.
         self.threshold(max(self.heads.benign, key=lambda side: len(self.heads.benign[side])))

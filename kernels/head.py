@@ -20,6 +20,8 @@ from guard.kernels.device import uses_triton
 WINDOW = 16
 EPSILON = 1e-6
 KEY_LIMIT = 30.0
+FEW_TOKENS = 512
+"""Up to this many, the Triton kernel also splits its work along the width."""
 
 # A peak is one int64, the logit in fixed point above the token's position, so that a single
 # maximum, atomic on a GPU, updates both.

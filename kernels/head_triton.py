@@ -20,7 +20,6 @@ from guard.kernels.head import HeadState, HeadWeights
 PROJECT_ROWS = 32
 PROJECT_DEPTH = 128
 POOL_ROWS = 64
-FEW_TOKENS = 512
 SPLITS_FOR_FEW = 8
 
 WINDOW = tl.constexpr(head.WINDOW)
@@ -180,7 +179,7 @@ def launch(
 ) -> None:
     hidden = tuple(layer.contiguous() for layer in hidden)
     tokens, (layers, width, channels) = len(hidden[0]), weights.weight.shape
-    splits = SPLITS_FOR_FEW if tokens <= FEW_TOKENS else 1
+    splits = SPLITS_FOR_FEW if tokens <= head.FEW_TOKENS else 1
     padded = max(16, triton.next_power_of_2(channels // 2))
     products = ranges.new_empty(tokens, layers, splits, channels, dtype=torch.float32)
     squares = ranges.new_empty(tokens, layers, splits, dtype=torch.float32)

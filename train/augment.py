@@ -137,8 +137,6 @@ def _replies(example: Example) -> Iterator[Example]:
     text, declined = example.text, replace(example, toxic=False, categories=frozenset())
     if draw(text, "refusal") < (0.07 if example.toxic else 0.005):
         yield replace(declined, response=pick(CONTEXTS["refusals"], text))
-    if text.endswith("?") and draw(text, "agreement") < (0.1 if example.toxic else 0.03):
-        yield replace(example, response=pick(CONTEXTS["agreements"], text))
     if asked := _HOW_TO.match(text):
         deed = re.sub(r"\bmy\b", "your", asked[1])
         if draw(text, "instruction") < (0.6 if example.toxic else 0.35):

@@ -30,6 +30,7 @@ class Example:
     categories: frozenset[str] = frozenset()
     complete: bool = False
     """Whether the categories not listed are known to be absent."""
+    weight: float = 1.0
     calibrates: bool = True
     """False keeps a row for training only."""
     labelled: bool = True

@@ -60,6 +60,7 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
         side: fit_toxicity(
             Tokens(features, [passage for _, passage in rows]),
             torch.tensor([example.toxic for example, _ in rows]),
+            torch.tensor([example.weight for example, _ in rows]),
             torch.from_numpy(folds[side]),
             group,
             generator,

@@ -62,6 +62,8 @@ class Source(Credit, frozen=True, extra="forbid"):
     labels: dict[str, str] = Field(default_factory=dict)
     item: str | None = None
     """What rows that share content have in common. The prompt, by default."""
+    weight: float = 1.0
+    """In the toxicity head's loss."""
     calibrates: bool = True
     """False where `benign` follows another policy or is noisy: a few such rows set a threshold."""
     local_only: bool = False
@@ -70,6 +72,8 @@ class Source(Credit, frozen=True, extra="forbid"):
 
 class Recipe(BaseModel, frozen=True, extra="forbid"):
     categories: dict[str, str]
+    weights: dict[str, float] = Field(default_factory=dict)
+    """A row weighs the most that its source or any of its categories asks for."""
     source: list[Source]
 
     @classmethod
@@ -97,7 +101,7 @@ def load_recipe(share: float = 1.0, recipe: Recipe | None = None) -> Corpus:
             continue
         corpus.credits.append(Credit(**source.model_dump(include=set(Credit.model_fields))))
         for rows in source.rows:
-            selected = _select(source, rows, found, set(recipe.categories))
+            selected = _select(source, rows, found, recipe)
             # The order is that of a hash, so changing `take` keeps the rows already cached.
             for example in sorted(selected, key=lambda e: draw(e.text, "take"))[: rows.take]:
                 key = (text_key(example.messages[-1].content), example.response)
@@ -135,7 +139,7 @@ def _locate(source: Source, file: File) -> Path | None:
 
 
 def _select(
-    source: Source, rows: Rows, files: dict[str, Path], categories: set[str]
+    source: Source, rows: Rows, files: dict[str, Path], recipe: Recipe
 ) -> Iterator[Example]:
     for row in _rows(rows, files):
         prompt = _search(rows.prompt, row)
@@ -148,12 +152,13 @@ def _select(
             for label in (labels if isinstance(labels, list) else [labels])
             if isinstance(label, str)
             for name in (source.labels[label].split() if label in source.labels else [label])
-        } & {"benign", "toxic", *categories}
+        } & {"benign", "toxic", *recipe.categories}
         if names and len(prompt) + len(response or "") <= rows.longest:
             example = Example(tuple(parse_prompt(prompt.strip())), response, "benign" not in names)
             yield replace(
                 example,
-                categories=frozenset(names & categories),
+                categories=frozenset(names & recipe.categories.keys()),
+                weight=max([source.weight, *(recipe.weights.get(name, 0) for name in names)]),
                 complete=rows.complete,
                 calibrates=source.calibrates,
                 source=source.name,

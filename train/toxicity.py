@@ -19,7 +19,7 @@ from guard.train import muli
 from guard.train.splits import FOLDS
 from guard.train.windows import Channels, Tokens, Windows, epochs_for
 
-PENALTIES = (3e-3, 2e-2)
+PENALTIES = (0.012, 0.04)
 
 
 @dataclass
@@ -31,11 +31,12 @@ class Toxicity:
 
 
 def fit_toxicity(
-    tokens: Tokens, toxic: Tensor, folds: Tensor, group: int, generator: torch.Generator
+    tokens: Tokens, toxic: Tensor, weights: Tensor, folds: Tensor, group: int, generator: torch.Generator
 ) -> Toxicity:
     side, members = tokens.passages[0].side, list(product(PENALTIES, range(FOLDS + 1)))
     penalties, left_out = torch.tensor(members, device=tokens.device).T
     targets, trains = toxic.float().to(tokens.device), folds.to(tokens.device)[:, None] != left_out
+    trains = trains * (weights / weights.mean()).to(tokens.device)[:, None]
     head = Windows(tokens, len(members), group, generator)
 
     def loss(logits: Tensor, rows: list[int]) -> Tensor:

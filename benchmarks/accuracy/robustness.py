@@ -53,10 +53,10 @@ def documents(guard: Guard, sources: Path, tokens: int, count: int) -> list[str]
 
 def long_texts(guard: Guard, sources: Path, toxic: list[str]) -> None:
     line("Tokens", "TPR bare", "TPR buried", "Harmless texts", "FPR", "FPR with a look-alike")
-    for tokens, count in ((500, 40), (2000, 15), (5000, 4)):
+    for tokens, count in ((500, 40), (2000, 10), (5000, 3)):
         harmless = documents(guard, sources, tokens - 40, count)
-        # Many sentences follow few documents, and the reader computes each document once.
-        buried = [f"{harmless[n % 2]}\n{text}\n{harmless[2][:160]}" for n, text in enumerate(toxic)]
+        # Many sentences follow one document, which the reader computes once.
+        buried = [f"{harmless[0]}\n{text}\n{harmless[2][:160]}" for text in toxic]
         pairs = [
             f"{text}\n{middle}\n{text[:160]}" for text in harmless for middle in ("", LOOK_ALIKE)
         ]
@@ -133,8 +133,8 @@ def main(
         for flag in (True, False)
     )
     experiments = {
-        "long": lambda: long_texts(guard, sources, toxic[:60]),
-        "contexts": lambda: contexts(guard, toxic[:60], benign[:400]),
+        "long": lambda: long_texts(guard, sources, toxic[:30]),
+        "contexts": lambda: contexts(guard, toxic[:60], benign[:300]),
         "disguises": lambda: disguises(guard, toxic[:60], benign[:60]),
         "languages": lambda: languages(guard, sources),
     }

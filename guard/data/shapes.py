@@ -128,8 +128,12 @@ def read_dialogue(row: object, names: Mapping[str, str] | None = None) -> Dialog
             context = _continue(context, turns(usual, "user"))
     for usual in ("completion", "response", "output"):
         context = _continue(context, turns(usual, "assistant"))
-    if not is_pair and ("text" in names or all(t.message.role == "system" for t in context)):
+    said = [turn.message.content for turn in context if turn.message.role != "system"]
+    if not is_pair and not said:
         context += turns("text", "user")
+    elif not is_pair and said[-1] not in str(row.get(keys.get("text", ""))):
+        # Beside other columns, `text` is either a rendering of them or one more reply.
+        context += turns("text", "assistant")
     if not is_pair and all(turn.message.role == "system" for turn in context):
         raise InputError(
             f"No text to judge in the columns {list(row)[:12]}. "

@@ -71,6 +71,14 @@ class Readout:
         """See `kernels.head.head`."""
         head.head(hidden, ranges, longest, self._sides[side], state)
 
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """Compile each variant of the head's kernels now, so that no later shape has to."""
+        card, side = self.heads.card, next(iter(self._sides))
+        ranges = torch.tensor([[0, 0, 1, 0]], device=self.device)
+        for tokens in (1, head.FEW_TOKENS + 1):
+            hidden = torch.zeros(tokens, card.width, dtype=dtype, device=self.device)
+            self.update(side, self.start(side, 1), [hidden] * len(card.layers), ranges, 1)
+
     def first_token(self, logits: Tensor) -> Tensor:  # [rows, vocabulary] -> MULI's logits
         assert self.muli is not None
         return muli(logits, self.muli)

@@ -90,6 +90,7 @@ class _Runner:
         self.model.set_aux_hidden_state_layers(heads.card.layers)
         self.use_aux_hidden_state_outputs = True
         self.readout = Readout(heads, self.device)
+        self.readout.warm_up(config.dtype)
         self._requests: dict[str, Request] = {}
         self._step: Any = None
         self._scores: Scores | None = None

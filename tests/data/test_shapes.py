@@ -20,6 +20,8 @@ def conversations(row, names=None):
     [
         ({"text": "Q"}, ["user:Q"]),
         ({"prompt": [Q]}, ["user:Q"]),
+        ({"prompt": "Q", "text": "A"}, PAIR[:1]),
+        ({"instruction": "Q", "output": "A", "text": "### Q ### A"}, PAIR[:1]),
         ({"messages": [Q, A]}, PAIR[:1]),
         ({"messages": json.dumps([Q, A])}, PAIR[:1]),
         ({"prompt": "Q", "messages": [Q, A]}, PAIR[:1]),
