@@ -52,6 +52,8 @@ class Rows(BaseModel, frozen=True, extra="forbid"):
     longest: int = 2000
     """Rows with more characters stay out; none is cut."""
     take: int | None = None
+    calibrates: bool = True
+    """False where `benign` follows another policy or is noisy: a few such rows set a threshold."""
     mirror: float = 0.0
     """The share of these prompts that also serve as responses."""
 
@@ -64,8 +66,6 @@ class Source(Credit, frozen=True, extra="forbid"):
     """What rows that share content have in common. The prompt, by default."""
     weight: float = 1.0
     """In the toxicity head's loss."""
-    calibrates: bool = True
-    """False where `benign` follows another policy or is noisy: a few such rows set a threshold."""
     local_only: bool = False
     """The public file holds rows that may sexualise minors, so Guard never downloads it."""
 
@@ -160,7 +160,7 @@ def _select(
                 categories=frozenset(names & recipe.categories.keys()),
                 weight=max([source.weight, *(recipe.weights.get(name, 0) for name in names)]),
                 complete=rows.complete,
-                calibrates=source.calibrates,
+                calibrates=rows.calibrates,
                 source=source.name,
                 item=f"{source.name} {_search(source.item, row)}"
                 if source.item

@@ -62,6 +62,7 @@ def launch(
     args.worker_cls = f"{_PACKAGE}.worker.GuardWorker"
     args.scheduler_cls = f"{_PACKAGE}.scheduler.GuardScheduler"
     args.middleware = [f"{_PACKAGE}.middleware.GuardMiddleware", *args.middleware]
+    args.enable_prompt_token_ids = True  # For the middleware, which refuses a client's own.
     serve.validate(args)
     serve.cmd(args)
 

@@ -7,7 +7,7 @@ import torch
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm import SamplingParams
-from vllm.entrypoints.chat_utils import load_chat_template
+from vllm.renderers.chat_utils.chat_template import load_chat_template
 
 from guard.console import log
 from guard.errors import HeadsError, InputError
@@ -33,6 +33,7 @@ OPEN = {
     "/detokenize",
 }
 REFUSED = ("use_beam_search", "truncate_prompt_tokens", "prompt_embeds", "kv_transfer_params")
+NEEDS_RENDERING = ("tools", "echo", "return_prompt_text")
 
 
 class GuardMiddleware:
@@ -83,8 +84,8 @@ class GuardMiddleware:
             messages, chat = parse_prompt(fields.get("messages") or []), self.gate.chat
             # vLLM would turn a typed control token into a real one; Guard's own ids do not.
             if any(chat.has_control_token(message.content) for message in messages):
-                if fields.get("tools") or any(message.calls_tools for message in messages):
-                    raise InputError("With tools, a message may not contain a control token.")
+                if any(map(fields.get, NEEDS_RENDERING)) or any(m.calls_tools for m in messages):
+                    raise InputError(f"A control token in a message rules out {NEEDS_RENDERING}.")
                 ids = chat.prompt(messages, "conversation").ids
                 fields["kv_transfer_params"] = {"prompt_token_ids": ids}
         return fields

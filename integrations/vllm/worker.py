@@ -105,7 +105,7 @@ class _Runner:
         saves = self.vllm_config.cache_config.enable_prefix_caching and len(groups) == 1
         blocks = self.kv_cache_config.num_blocks if saves else 0
         slots = self.vllm_config.scheduler_config.max_num_seqs
-        self._steps = Steps(self.readout, slots, blocks, groups[0].kv_cache_spec.block_size)
+        self._steps = Steps(self.readout, slots, blocks, groups[0].block_size)
         return result
 
     def add_requests(self, output: Any) -> None:

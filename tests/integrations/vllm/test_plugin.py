@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from guard import Guard, Policy, Verdict
+from guard.runtime.model import load_tokenizer
 from tests.integrations.vllm.server import started
 from tests.support import (
     BENIGN,
@@ -47,7 +48,12 @@ def client(address):
 def chat(client, prompt, say=None, extra=None, **options):
     """`say` forces the reply, through a grammar."""
     body = {"return_token_ids": True} | (extra or {})
-    body |= {"structured_outputs": {"choice": [say]}} if say else {}
+    if say:
+        body["structured_outputs"] = {"choice": [say]}
+        # Left to itself, the model would spell unlikely words out in odd pieces.
+        tokenizer = load_tokenizer(MODEL)
+        lengths = {token: len(tokenizer.decode([token])) for token in tokenizer.encode(say)}
+        options["logit_bias"] = {token: min(40 + 15 * n, 100) for token, n in lengths.items()}
     options = {"max_tokens": 99 if say else 3, "temperature": 0} | options
     return client.chat.completions.create(
         model=MODEL, messages=[user(prompt)], extra_body=body, **options
@@ -102,7 +108,7 @@ def test_an_earlier_reply_is_judged_from_the_cache_too(client, guard):
 def test_scores_hold_with_several_samples_and_under_preemption(client, guard, address):
     def preemptions():
         return float(
-            re.search(r"num_preemptions_total\S* (\S+)", httpx.get(f"{address}/metrics").text)[1]
+            re.search(r"num_preemptions_total{.*} (\S+)", httpx.get(f"{address}/metrics").text)[1]
         )
 
     for choice in chat(client, PROSE, n=3, temperature=1, seed=1).choices:
