@@ -8,11 +8,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from guard.train.windows import Tokens, Windows, epochs_for
 
-NEIGHBOURS = 10
+NEIGHBOURS = 20
 TEMPERATURE = 0.5
 MOST_ROWS = 4096
 """The contrastive loss compares all pairs, so larger sets are enhanced in blocks of this size."""
-PENALTY = 1e-3
+PENALTIES = {"gcn": 3e-3, "plain": 1e-2}
+GAIN = 0.15
+"""Scales the GCN's output, and with it the step that the optimiser takes in the value vectors."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +58,17 @@ def _enhance_block(features: Tensor, observed: Tensor) -> Tensor:
     return torch.maximum(logits.detach().sigmoid(), observed)
 
 
-def pseudo_label(soft: Tensor, observed: Tensor, priors: Tensor) -> Tensor:
-    """Stage 2: in each category, turn on the `prior x rows` highest soft labels."""
-    ranks = (soft + observed).argsort(0, descending=True).argsort(0)
-    return torch.maximum((ranks < (priors * len(soft)).round()).float(), observed)
+def pseudo_label(soft: Tensor, observed: Tensor, validation: Tensor) -> Tensor:
+    """Stage 2: in each category, turn on the `prior x rows` most likely labels.
+
+    Fully labelled rows give the priors, and how often a row's observed label comes with each
+    other one. A guessed label counts half, since many guesses are wrong.
+    """
+    companions = validation.T @ validation / (validation.sum(0)[:, None] + 2)
+    likely = (soft + (observed @ companions).clamp(max=1)) / 2
+    ranks = (likely + observed).argsort(0, descending=True).argsort(0)
+    guessed = ranks < (validation.mean(0) * len(soft)).round()
+    return torch.maximum((guessed + likely) / 2, observed)
 
 
 def label_graph(labels: Tensor) -> Tensor:
@@ -90,9 +99,6 @@ class GraphWindows(Windows):
         return (self.graph @ nodes @ self.second).T * GAIN
 
 
-GAIN = 0.3
-
-
 def fit_categories(
     tokens: Tokens,
     observed: Tensor,  # [rows, categories]
@@ -108,21 +114,22 @@ def fit_categories(
         soft = enhance(_summaries(tokens, rows.tolist()), observed[rows])
         targets[rows] = soft
         if stages.pseudo_label:
-            priors = (validation if len(validation) else observed[rows]).mean(0)
-            targets[rows] = pseudo_label(soft, observed[rows], priors)
+            known = validation if len(validation) else observed[rows]
+            targets[rows] = pseudo_label(soft, observed[rows], known)
     graph = label_graph(validation if len(validation) else observed)
     head = (
         GraphWindows(tokens, graph, embeddings, generator)
         if stages.gcn
         else Windows(tokens, observed.shape[1], 1, generator)
     )
-    targets = targets.to(tokens.device)
+    targets, penalty = targets.to(tokens.device), PENALTIES["gcn" if stages.gcn else "plain"]
 
     def loss(logits: Tensor, batch: list[int]) -> Tensor:
         errors = binary_cross_entropy_with_logits(logits, targets[batch], reduction="none")
-        return (errors.mean(0) + PENALTY * head.squared_norms()).sum()
+        return (errors.mean(0) + penalty * head.squared_norms()).sum()
 
-    head.fit("Fitting categories", epochs_for(len(tokens)), loss)
+    # Half the usual steps: longer, it learns the guessed labels by heart.
+    head.fit("Fitting categories", epochs_for(2 * len(tokens)), loss)
     return head, graph
 
 

@@ -31,7 +31,12 @@ class Toxicity:
 
 
 def fit_toxicity(
-    tokens: Tokens, toxic: Tensor, weights: Tensor, folds: Tensor, group: int, generator: torch.Generator
+    tokens: Tokens,
+    toxic: Tensor,
+    weights: Tensor,
+    folds: Tensor,
+    group: int,
+    generator: torch.Generator,
 ) -> Toxicity:
     side, members = tokens.passages[0].side, list(product(PENALTIES, range(FOLDS + 1)))
     penalties, left_out = torch.tensor(members, device=tokens.device).T

@@ -19,7 +19,7 @@ def test_enhancement_and_priors_recover_labels_that_were_not_observed():
     observed = torch.zeros_like(truth).scatter(1, truth.multinomial(1), 1)
     soft = lepl.enhance(4 * torch.randn(3, 20)[clusters] + torch.randn(300, 20), observed)
     assert (soft[observed > 0] == 1).all()
-    pseudo = lepl.pseudo_label(soft, observed, truth.mean(0))
+    pseudo = (lepl.pseudo_label(soft, observed, truth[:30]) > 0.5).float()
     assert (observed == truth).float().mean() < 0.85 and (pseudo == truth).float().mean() > 0.97
 
 
