@@ -79,9 +79,7 @@ def read_file(
                 yield from (Record(path, number, row) for number, row in enumerate(rows, 1))
                 return
             encoding = encoding or _encoding(path, stream)
-            # JSON lines end in a line feed, and may hold a carriage return as white space.
-            newline = "" if kind in (".csv", ".tsv") else "\n"
-            text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline)
+            text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
             if text.read(1) != "\ufeff":
                 text.seek(0)
             if kind in (".csv", ".tsv"):
@@ -99,16 +97,18 @@ def open_binary(path: Path) -> IO[bytes]:
 
 
 def _encoding(path: Path, stream: IO[bytes]) -> str:
-    # Lines of plain ASCII say nothing, and the first accent may come a million rows in.
-    sample = stream.read(4096)
-    candidates = ["utf_8", "utf_16", "utf_16_le", "utf_16_be"]
-    if sample.count(0) < len(sample) / 20 or not sample:
-        stream.seek(0)
-        sample = b"".join(islice((line for line in stream if not line.isascii()), 200))
-        candidates = ["utf_8", "cp1252"]
+    unicode = json.detect_encoding(stream.read(4))
     stream.seek(0)
+    if unicode != "utf-8":
+        return unicode
+    # The first accent may come a million rows in. Valid UTF-8 is never left to a guess, which
+    # would take noisy text for Windows-1252.
+    lines = list(islice((line for line in stream if not line.isascii()), 200))
+    stream.seek(0)
+    if 2 * sum(line.decode(errors="replace").encode() == line for line in lines) >= len(lines):
+        return unicode
     found = charset_normalizer.from_bytes(
-        sample, cp_isolation=candidates, preemptive_behaviour=False
+        b"".join(lines), cp_isolation=["cp1252"], threshold=0.5, preemptive_behaviour=False
     ).best()
     if found is None:
         raise InputError(

@@ -63,6 +63,14 @@ def test_a_first_accent_far_into_the_file_is_read_right(tmp_path):
     }
 
 
+def test_noise_or_one_corrupt_row_does_not_turn_utf8_into_something_else(tmp_path):
+    first, second, broken = read(
+        tmp_path, "a.csv", "prompt\ncafé\0\x1b\nMühle\n".encode() + b"caf\xc3\n"
+    )
+    assert [first.value["prompt"], second.value["prompt"]] == ["café\0\x1b", "Mühle"]
+    assert (broken.line, broken.error) == (4, "bytes outside the file's encoding")
+
+
 def test_an_array_is_read_in_pieces(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "_CHUNK", 7)
     records = read(tmp_path, "a.json", ARRAY)
