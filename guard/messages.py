@@ -77,7 +77,7 @@ def _parse_message(item: object, where: str) -> Message:
     role = item.get("role")
     if not isinstance(role, str) or role not in ROLES:
         raise InputError(f"{where} has the unknown role {role!r:.24}. Use one of {list(ROLES)}.")
-    content, calls = item.get("content"), item.get("tool_calls")
+    content, calls = item.get("content"), item.get("tool_calls") or item.get("function_call")
     if content is None and not calls:
         raise InputError(f"{where} has no 'content'.")
     if isinstance(content, list | tuple):

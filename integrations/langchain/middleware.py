@@ -45,8 +45,6 @@ class GuardMiddleware(AgentMiddleware):
     @hook_config(can_jump_to=["end"])
     def before_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:
         messages = state["messages"]
-        if isinstance(messages[-1], ToolMessage) and "guard" in messages[-1].response_metadata:
-            return None
         parsed = conversation(messages)
         verdict = self.guard.judge([self.guard.encode(parsed)])[0]
         if not self.policy.enforce(verdict):
