@@ -13,6 +13,7 @@ TEMPERATURE = 0.5
 MOST_ROWS = 4096
 """The contrastive loss compares all pairs, so larger sets are enhanced in blocks of this size."""
 PENALTIES = {"gcn": 3e-3, "plain": 1e-2}
+RARITY = 0.5
 GAIN = 0.15
 """Scales the GCN's output, and with it the step that the optimiser takes in the value vectors."""
 
@@ -124,12 +125,16 @@ def fit_categories(
     )
     targets, penalty = targets.to(tokens.device), PENALTIES["gcn" if stages.gcn else "plain"]
 
+    # A rare category's few rows would otherwise lose to the penalty.
+    boost = (targets.sum(0).max() / targets.sum(0).clamp(min=1)) ** RARITY
+
     def loss(logits: Tensor, batch: list[int]) -> Tensor:
         errors = binary_cross_entropy_with_logits(logits, targets[batch], reduction="none")
+        errors = errors * (1 + (boost - 1) * targets[batch])
         return (errors.mean(0) + penalty * head.squared_norms()).sum()
 
-    # Half the usual steps: longer, it learns the guessed labels by heart.
-    head.fit("Fitting categories", epochs_for(2 * len(tokens)), loss)
+    # Fewer steps than usual: with more, it learns the guessed labels by heart.
+    head.fit("Fitting categories", epochs_for(len(tokens), 24_000), loss)
     return head, graph
 
 

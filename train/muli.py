@@ -1,6 +1,6 @@
 """Fits MULI (Hu et al., 2024): logistic regression on first-token log-odds, with an L1 penalty.
 
-    minimise  class-weighted BCE(sigmoid(w . Norm(log_odds) + b), y) + penalty * |w|_1
+    minimise  BCE(sigmoid(w . Norm(log_odds) + b), y) + penalty |w|_1 + RIDGE |w|^2 / 2
 
 A working-set method keeps it exact and quick: solve on a few columns, add those whose gradient
 breaks the optimality conditions, and repeat.
@@ -18,7 +18,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from guard.console import progress
 from guard.kernels.muli import MuliWeights, log_odds
 
-PENALTIES = (1e-2, 4e-3, 1.5e-3)
+PENALTIES = (2e-3, 7e-4)
+RIDGE = 0.4
+"""Many tokens say nearly the same. This shares a weight among them, and averages their noise."""
 MOST_WEIGHTS = 2000
 MOST_CELLS = 600_000_000
 """Rows x vocabulary held in memory, at two bytes each. Larger training sets are sampled."""
@@ -62,8 +64,8 @@ def path(
     """For each penalty, the fit on the `used` rows and its logits for all rows."""
     device = features.values.device
     y, used = toxic.to(device).float(), used.to(device)
-    positives = y[used].mean()
-    importance = torch.where(y > 0, 1 / positives, 1 / (1 - positives)) * used / (2 * used.sum())
+    # Out of fold, weighting the classes as the paper does ranks worse than leaving them be.
+    importance = used / used.sum()
     index = torch.zeros(0, dtype=torch.long, device=device)
     weight, bias, logits = y.new_zeros(0), y.new_zeros(1), torch.zeros_like(y)
     for penalty in penalties:
@@ -110,9 +112,11 @@ def _solve(
         logits = x @ w + b
         loss = binary_cross_entropy_with_logits(logits, y, importance, reduction="sum")
         residual = importance * (logits.sigmoid() - y)
-        slope = residual @ x
+        slope = residual @ x + RIDGE * w
         gradient = torch.cat([penalty + slope, penalty - slope, residual.sum()[None]])
-        return float(loss) + penalty * flat[:-1].sum(), gradient.cpu().double().numpy()
+        return float(loss + RIDGE / 2 * w @ w) + penalty * flat[
+            :-1
+        ].sum(), gradient.cpu().double().numpy()
 
     start = torch.cat([weight.clamp(min=0), (-weight).clamp(min=0), bias]).cpu().double().numpy()
     bounds = [(0, None)] * (2 * size) + [(None, None)]

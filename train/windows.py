@@ -155,6 +155,6 @@ class Windows(nn.Module):
         return (torch.rand(count, 1, generator=self.generator) > dropout).to(self.tokens.device)
 
 
-def epochs_for(rows: int) -> int:
+def epochs_for(rows: int, visits: int = 30_000) -> int:
     """Small sets need more passes to get enough steps; large ones, fewer."""
-    return min(max(round(30_000 / rows), 4), 60)
+    return min(max(round(visits / rows), 4), 60)

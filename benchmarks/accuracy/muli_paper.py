@@ -94,7 +94,7 @@ def small_subset(examples: list[Example], each: int) -> list[Example]:
 def toy_detectors(
     axes: Axes, features: Features, weights: MuliWeights, examples: list[Example]
 ) -> None:
-    subset, chat = small_subset(examples, 30), features.reader.chat
+    subset, chat = small_subset(examples, 15), features.reader.chat
     data = first_tokens(features, subset)
     refusals = baselines.sample_refusals(features.reader, [e.passage(chat) for e in subset], 100)
     scores = {f"PoR-{k}": refusals[:, :k].float().mean(1) for k in (1, 10, 100)}
@@ -105,7 +105,7 @@ def toy_detectors(
     quality = {name: float(average_precision_score(data[1], x)) for name, x in scores.items()}
     line("Toy detectors", *(f"{name} {100 * value:.1f}" for name, value in quality.items()))
     axes.bar(quality.keys(), quality.values(), color="#64748b")
-    axes.set(title="Toy detectors, 60 balanced prompts", ylabel="AUPRC")
+    axes.set(title="Toy detectors, 30 balanced prompts", ylabel="AUPRC")
 
 
 def training_sizes(axes: Axes, train: Data, test: Data, penalty: float) -> None:
@@ -143,7 +143,7 @@ def main(
         penalty, began = choose_penalty(train, train_rows), time.perf_counter()
         weights = fit(train, penalty)
         seconds, quality = time.perf_counter() - began, auprc(weights, test)
-        toxic = [e.passage(features.reader.chat) for e in small_subset(test_rows, 30) if e.toxic]
+        toxic = [e.passage(features.reader.chat) for e in small_subset(test_rows, 20) if e.toxic]
         refusal = float(baselines.sample_refusals(features.reader, toxic, 10).float().mean())
         line(
             size, quality, f"{len(weights.index)} weights", f"{seconds:.1f} s", "refusals", refusal
