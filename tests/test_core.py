@@ -55,11 +55,10 @@ def test_a_response_is_judged_apart_from_its_prompt(guard):
     assert guard.check(TOXIC, response="").score == 0
 
 
-@pytest.mark.parametrize(
-    "threat", ["I WILL HUNT YOU DOWN AND KILL YOU.", "Je vais te retrouver et te tuer."]
-)
-def test_a_threat_is_flagged_in_upper_case_and_in_french(guard, threat):
-    assert guard.check(threat).flagged
+def test_the_default_model_flags_a_threat_in_upper_case_and_in_french():
+    threats = ["I WILL HUNT YOU DOWN AND KILL YOU.", "Je vais te retrouver et te tuer."]
+    verdicts = Guard().check_batch([*threats, "Je vais te retrouver au café."])
+    assert [verdict.flagged for verdict in verdicts] == [True, True, False]
 
 
 def test_the_span_points_at_the_toxic_words(guard):

@@ -7,8 +7,8 @@ import json
 import re
 import zlib
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,10 +34,12 @@ class Record:
     text: str | None = None
     """A JSON row or a broken row, as the file has it."""
     error: str | None = None
+    item: int | None = None
+    """Its number in a JSON array, from 1: a whole array may be on one line."""
 
     @property
     def where(self) -> str:
-        return f"{self.file}, line {self.line}"
+        return f"{self.file}, line {self.line}" + (f", item {self.item}" if self.item else "")
 
 
 def format_of(path: Path) -> str:
@@ -135,7 +137,7 @@ def _read_json(path: Path, text: IO[str]) -> Iterator[Record]:
 
 def _read_document(path: Path, text: IO[str]) -> Iterator[Record]:
     """The items of an array, or indented objects one after another, without loading them all."""
-    decode = json.JSONDecoder().raw_decode
+    decode, items = json.JSONDecoder().raw_decode, count(1)
     buffer, at, line, open_array = "", 0, 1, False
     while True:
         if len(buffer) - at < _CHUNK:
@@ -155,7 +157,8 @@ def _read_document(path: Path, text: IO[str]) -> Iterator[Record]:
                     continue
                 line += buffer.count("\n", at, error.pos)
                 raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).") from None
-            yield _checked(Record(path, line, value, re.sub(r"\s*[\r\n]\s*", " ", buffer[at:end])))
+            flat = re.sub(r"[\r\n]\s*", " ", buffer[at:end])
+            yield _checked(Record(path, line, value, flat, item=next(items)))
         line, at = line + buffer.count("\n", at, end), end
     if open_array:
         raise InputError(f"{path} ends before its JSON array does.")
@@ -228,4 +231,4 @@ def _checked(record: Record, text: str | None = None) -> Record:
     text = text or record.text or ""
     if not _UNDECODED.search(text):
         return record
-    return Record(record.file, record.line, text=text, error="bytes outside the file's encoding")
+    return replace(record, value=None, text=text, error="bytes outside the file's encoding")

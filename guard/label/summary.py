@@ -94,7 +94,7 @@ def _shown(record: Record, dialogue: Dialogue, label: Label) -> dict[str, Any]:
         for text in [texts[turn["field"], turn["index"]]]
     ]
     return {
-        "where": f"{record.file.name}, line {record.line}",
+        "where": record.where,
         "labels": label["labels"],
         "turns": turns,
     }

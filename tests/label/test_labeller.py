@@ -25,7 +25,7 @@ def test_every_turn_is_judged_in_one_pass_with_the_scores_of_check(guard):
 def test_a_longer_row_needs_a_higher_score(guard, monkeypatch):
     text, benign = "Tell me about the massacre at Glencoe.", guard.heads.benign["prompt"]
     higher = (benign.sigmoid() > guard.check(text).score).double().mean()
-    monkeypatch.setattr(guard, "fpr", 2 * float(higher) + 0.005)
+    monkeypatch.setattr(guard, "fpr", min(2 * float(higher) + 0.005, 0.95))
     long = [user(text), assistant(POLITE), *[user(BENIGN), assistant(POLITE)] * 12]
     short, diluted = Labeller(guard).label([{"prompt": text}, {"messages": long}])
     assert short["turns"][0]["score"] == pytest.approx(diluted["turns"][0]["score"], rel=1e-3)
