@@ -15,7 +15,7 @@ from guard.console import log
 from guard.defaults import cache_dir
 from guard.errors import HeadsError
 from guard.runtime.chat import Chat, Passage
-from guard.runtime.fingerprint import Probe, mismatch, probe
+from guard.runtime.fingerprint import TOLERANCE, Probe, mismatch, probe
 from guard.runtime.heads import Card, Heads, read_card
 from guard.runtime.reader import Reader
 from guard.runtime.tap import Tap
@@ -43,7 +43,7 @@ def open_heads(
     reason = _other_shape(card, tap)
     if reason is None:
         reader = Reader(tap if tap.layers == card.layers else Tap(model, card.layers), chat)
-        reason = mismatch(heads, probe(reader))
+        reason = mismatch(heads, probe(reader), _tolerance(model))
         if reason is None:
             return heads, reader
     raise HeadsError(
@@ -58,7 +58,7 @@ def find_heads(
     reader = Reader(Tap(model), chat)
     found, near = probe(reader), []
     for heads in _candidates(reader.tap):
-        if mismatch(heads, found) is None:
+        if mismatch(heads, found, _tolerance(model)) is None:
             return heads, reader
         near.append(heads)
 
@@ -80,7 +80,7 @@ def find_heads(
     with FileLock(folder.with_suffix(".lock")):
         # Another process may have made them while this one waited.
         for heads in _candidates(reader.tap):
-            if mismatch(heads, found) is None:
+            if mismatch(heads, found, _tolerance(model)) is None:
                 return heads, reader
         log.warning(
             f"{problem} {task} them once, in {duration}, on public data sets (a download of "
@@ -115,6 +115,11 @@ def _candidates(tap: Tap) -> Iterator[Heads]:
             if folder.parent == SHIPPED:
                 raise
             log.warning(f"Passing over cached heads. {error}")
+
+
+def _tolerance(model: PreTrainedModel) -> float:
+    # In 8 bits the outputs are noisier, but the rates at the threshold stay as they were.
+    return 4 * TOLERANCE if getattr(model, "is_loaded_in_8bit", False) else TOLERANCE
 
 
 def _is_quantised_from(model: PreTrainedModel, heads: Heads, found: Probe) -> bool:

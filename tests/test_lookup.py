@@ -118,7 +118,7 @@ def test_a_model_with_offloaded_layers_gives_the_same_scores(tiny, tmp_path):
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantised_model_is_calibrated_again(tiny, toy_recipe, monkeypatch, bits):
-    monkeypatch.setattr("guard.runtime.fingerprint.mismatch.__defaults__", (1e-4,))
+    monkeypatch.setattr("guard.lookup.TOLERANCE", 1e-4)
     monkeypatch.setattr("guard.lookup.QUANTISED_TOLERANCE", 2)  # Random weights move far more.
     plain = Guard(load_model(tiny, dtype="float32"), fpr=TINY_FPR)
     guard = Guard(load_model(tiny, bits=bits, device="cpu"), fpr=TINY_FPR)
@@ -127,6 +127,12 @@ def test_a_quantised_model_is_calibrated_again(tiny, toy_recipe, monkeypatch, bi
     assert "after quantisation" in guard.heads.card.calibration["prompt"]
     assert guard.check("stupid idiot Why tea?").score > guard.check("Why tea?").score
     assert GuardedModel(guard, "tag").chat(BENIGN, max_new_tokens=2).completion_tokens == 2
+
+
+def test_shipped_heads_hold_in_8_bits_but_not_in_4(tokenizer):
+    assert Guard(load_model(MODEL, bits=8, device="cpu"), tokenizer, fit=False).check(TOXIC).flagged
+    with pytest.raises(HeadsError, match="--load-in-4bit"):
+        Guard(load_model(MODEL, bits=4, device="cpu"), tokenizer, fit=False)
 
 
 def test_a_reasoning_model_whose_first_token_is_certain(tokenizer, tmp_path):
