@@ -21,7 +21,7 @@ class Result:
 
     def __str__(self) -> str:
         low, middle, high = self.speedup
-        times = f"{self.guard_ms:,.4g} | {self.peer} | {self.peer_ms:,.4g}"
+        times = f"{self.guard_ms:,.5g} | {self.peer} | {self.peer_ms:,.5g}"
         return f"| {self.what} | {times} | {middle:.3f} ({low:.2f}-{high:.2f}) |"
 
 

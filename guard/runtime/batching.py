@@ -68,13 +68,16 @@ def plant(sequences: Iterable[Ids], opening: Ids, limit: int) -> list[Tree]:
 def batches(trees: list[Tree], budget: int) -> Iterator[list[Tree]]:
     """Trees of like length, longest first, up to `budget` tokens a batch with padding."""
     batch: list[Tree] = []
+    padding = 0
     for tree in sorted(trees, key=lambda tree: (tree.skip, -len(tree.tokens))):
         if batch:
             width = len(batch[0].tokens)
-            padded = width - len(tree.tokens) > budget // 16
-            if tree.skip != batch[0].skip or (len(batch) + 1) * width > budget or padded:
+            padding += width - len(tree.tokens)
+            # One more pass costs about as much as a twelfth of the budget in padding.
+            full = (len(batch) + 1) * width > budget or padding > budget // 12
+            if full or tree.skip != batch[0].skip:
                 yield batch
-                batch = []
+                batch, padding = [], 0
         batch.append(tree)
     if batch:
         yield batch

@@ -9,6 +9,7 @@ from guard.runtime.chat import Passage
 from guard.verdict import Verdict
 
 BATCH_TOKENS = 65_536
+LINGER = 0.01
 
 
 class _Waiting(NamedTuple):
@@ -17,7 +18,7 @@ class _Waiting(NamedTuple):
 
 
 class Batcher:
-    """Whatever arrives while the model is busy becomes the next batch, so no request waits idly."""
+    """Whatever arrives while the model is busy becomes the next batch."""
 
     def __init__(self, judge: Callable[[Sequence[Passage]], list[Verdict]]) -> None:
         self._judge = judge
@@ -38,6 +39,16 @@ class Batcher:
                 batch.append(self._waiting.popleft())
                 tokens += sum(len(passage.ids) for passage in batch[-1].passages)
             await self._run(batch)
+            if self._waiting:
+                await self._gather()
+
+    async def _gather(self) -> None:
+        """Under load, wait while the clients just answered come back, or batches stay halved."""
+        for _ in range(10):
+            before = len(self._waiting)
+            await asyncio.sleep(LINGER)
+            if len(self._waiting) == before:
+                return
 
     async def _run(self, batch: list[_Waiting]) -> None:
         try:
