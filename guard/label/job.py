@@ -112,10 +112,9 @@ class Job:
                 path = self._chunk_file(number)
                 if number % ranks == rank and not path.exists():
                     checked = list(map(self._preview, chunk))
-                    pairs = list(zip(chunk, checked, strict=True))
-                    labels = iter(
-                        labeller.label([r.value for r, c in pairs if not isinstance(c, str)])
-                    )
+                    pairs = zip(chunk, checked, strict=True)
+                    usable = [record.value for record, found in pairs if not isinstance(found, str)]
+                    labels = iter(labeller.label(usable))
                     results = [c if isinstance(c, str) else next(labels) for c in checked]
                     _write_whole(path, json_line(results, default=str))
                 advance(len(chunk))

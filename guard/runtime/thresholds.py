@@ -40,8 +40,10 @@ def shared_threshold(benign: Tensor, fpr: float, turns: int) -> float:
     Each gets `fpr / turns`. Below the lowest rate that the rows can certify, the threshold is an
     estimate, from an exponential tail fitted to the highest 5% of the logits.
     """
+    if len(benign) < rows_needed(fpr):
+        return threshold(benign, fpr)  # Refuses, naming the rate that the user chose.
     rate, lowest = fpr / turns, 1 - RISK ** (1 / len(benign))
-    if turns == 1 or len(benign) >= rows_needed(rate) or len(benign) < rows_needed(fpr):
-        return threshold(benign, fpr if len(benign) < rows_needed(fpr) else rate)
+    if len(benign) >= rows_needed(rate):
+        return threshold(benign, rate)
     top = benign[: max(len(benign) // 20, 10)]
     return float(benign[0] + (top[:-1] - top[-1]).mean() * math.log(lowest / rate))
