@@ -1,5 +1,6 @@
 """Lays sequences out in rows and batches so that little is padded and nothing is read twice."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ from guard.runtime.chat import Ids
 MIN_SHARED = 8
 # ...and the row stays below this size, or below twice the length of the sequence.
 SMALL_TREE = 256
+# The cache and packing need an explicit mask, which costs a longer row more than they save.
+MASKED_ROW = 512
 
 
 @dataclass
@@ -25,17 +28,26 @@ class Tree:
     paths: dict[Ids, list[int]] = field(default_factory=dict)
     """The nodes of each sequence, after `skip`."""
 
+    def __len__(self) -> int:
+        return len(self.tokens)
+
     def add(self, ids: Ids, shared: int) -> None:
         """Add a sequence whose first `shared` tokens are those of the one added last."""
         trunk = next(reversed(self.paths.values()), [])[: shared - self.skip]
-        first = len(self.tokens)
+        first = len(self)
         self.tokens += ids[shared:]
         self.positions += range(shared, len(ids))
-        self.paths[ids] = trunk + list(range(first, len(self.tokens)))
+        self.paths[ids] = trunk + list(range(first, len(self)))
+
+    def graft(self, other: "Tree") -> None:
+        """Put a tree with the same `skip` beside this one. Neither sees the other."""
+        self.paths |= {ids: [len(self) + n for n in path] for ids, path in other.paths.items()}
+        self.tokens += other.tokens
+        self.positions += other.positions
 
     @property
     def forks(self) -> bool:
-        return self.positions[-1] + 1 != self.skip + len(self.tokens)
+        return self.positions[-1] + 1 != self.skip + len(self)
 
     def until(self, length: int) -> list[int]:
         until = list(range(1, length + 1))
@@ -56,31 +68,40 @@ def plant(sequences: Iterable[Ids], opening: Ids, limit: int) -> list[Tree]:
     for ids in sorted(sequences):
         shared = common_length(previous, ids)
         if not trees or not _joins(trees[-1], len(ids), shared, len(opening), limit):
-            # A cache needs an explicit mask, which costs a long row more than the opening does.
-            cached = len(opening) < len(ids) <= min(limit, 512) and ids[: len(opening)] == opening
-            shared = len(opening) if cached else 0
+            short = len(opening) < len(ids) <= min(limit, MASKED_ROW)
+            shared = len(opening) if short and ids[: len(opening)] == opening else 0
             trees.append(Tree(skip=shared))
         trees[-1].add(ids, shared)
         previous = ids
     return trees
 
 
-def batches(trees: list[Tree], budget: int) -> Iterator[list[Tree]]:
-    """Trees of like length, longest first, up to `budget` tokens a batch with padding."""
-    batch: list[Tree] = []
-    padding = 0
-    for tree in sorted(trees, key=lambda tree: (tree.skip, -len(tree.tokens))):
-        if batch:
-            width = len(batch[0].tokens)
-            padding += width - len(tree.tokens)
-            # One more pass costs about as much as a twelfth of the budget in padding.
-            full = (len(batch) + 1) * width > budget or padding > budget // 12
-            if full or tree.skip != batch[0].skip:
-                yield batch
-                batch, padding = [], 0
-        batch.append(tree)
-    if batch:
-        yield batch
+def batches(trees: list[Tree], budget: int, limit: int) -> Iterator[list[Tree]]:
+    """Rows of like length, longest first, up to `budget` tokens a batch with padding.
+
+    In rows of up to `limit` tokens, short trees take the place of padding.
+
+    >>> trees = plant([(1, 2, 3), (4, 5), (6,)], opening=(), limit=99)
+    >>> [[row.tokens for row in batch] for batch in batches(trees, budget=99, limit=99)]
+    [[[1, 2, 3], [4, 5, 6]]]
+    """
+    for skip in sorted({tree.skip for tree in trees}):
+        waiting = sorted((tree for tree in reversed(trees) if tree.skip == skip), key=len)
+        while waiting:
+            batch, padding = [waiting.pop()], 0
+            width = len(batch[0])
+            while waiting and (len(batch) + 1) * width <= budget:
+                row = waiting.pop()
+                if skip + width <= min(limit, MASKED_ROW):
+                    while fitting := bisect_right(waiting, width - len(row), key=len):
+                        row.graft(waiting.pop(fitting - 1))
+                padding += width - len(row)
+                # One more pass costs about as much as a twelfth of the budget in padding.
+                if padding > budget // 12:
+                    waiting.append(row)
+                    break
+                batch.append(row)
+            yield batch
 
 
 def windows(length: int, context: int, opening: int) -> Iterator[tuple[int, int, int]]:
@@ -105,7 +126,7 @@ def common_length(first: Ids, second: Ids) -> int:
 
 
 def _joins(tree: Tree, length: int, shared: int, opening: int, limit: int) -> bool:
-    size = tree.skip + len(tree.tokens) + length - shared
-    if shared == tree.skip + len(tree.tokens) and not tree.forks:
+    size = tree.skip + len(tree) + length - shared
+    if shared == tree.skip + len(tree) and not tree.forks:
         return not tree.skip or size <= limit
     return shared >= opening + MIN_SHARED and size <= min(limit, max(SMALL_TREE, 2 * length))

@@ -64,7 +64,8 @@ class Reader:
             return
         opening = self._read_opening()
         fitting = [ids for ids in requests if len(ids) <= self.tap.context]
-        for batch in batches(plant(fitting, opening.ids, self._share_limit), self.budget):
+        trees = plant(fitting, opening.ids, self._share_limit)
+        for batch in batches(trees, self.budget, self._share_limit):
             yield from self._read_batch(batch, requests, opening)
         for ids in requests:
             if len(ids) > self.tap.context:
@@ -115,7 +116,7 @@ class Reader:
             ):
                 raise
             if len(batch) == 1:
-                size = len(batch[0].tokens)
+                size = len(batch[0])
                 raise ModelError(f"Out of memory on a single text of {size:,} tokens.") from error
         else:
             yield reading
@@ -127,7 +128,7 @@ class Reader:
     def _forward(
         self, batch: list[Tree], requests: dict[Ids, list[_Request]], opening: _Opening
     ) -> Reading:
-        skip, width = batch[0].skip, len(batch[0].tokens)
+        skip, width = batch[0].skip, max(map(len, batch))
         # Tokens are numbered through the batch, row by row, and then through the cached opening.
         cached = list(range(len(batch) * width, len(batch) * width + skip))
         found: list[tuple[_Request, list[int]]] = []
@@ -138,7 +139,7 @@ class Reader:
         finished = {asked.passage: places[-1] for asked, places in found if asked.wants_logits}
 
         # Padding goes on the right, where causal attention hides it without a mask.
-        tokens = self._tensor([tree.tokens + [0] * (width - len(tree.tokens)) for tree in batch])
+        tokens = self._tensor([tree.tokens + [0] * (width - len(tree)) for tree in batch])
         keep = self._tensor(list(finished.values()) or [0])
         hidden, logits = self.tap.run(tokens, keep, **self._inputs(batch, opening))
         if skip:
@@ -153,7 +154,7 @@ class Reader:
         )
 
     def _inputs(self, batch: list[Tree], opening: _Opening) -> dict[str, Any]:
-        skip, width = batch[0].skip, len(batch[0].tokens)
+        skip, width = batch[0].skip, max(map(len, batch))
         inputs: dict[str, Any] = {"use_cache": bool(skip)}
         if skip:
             inputs[self.tap.cache_argument] = DynamicCache(
@@ -161,7 +162,7 @@ class Reader:
                 for layer in opening.cache
             )
         if any(tree.forks for tree in batch):
-            positions = [tree.positions + [0] * (width - len(tree.tokens)) for tree in batch]
+            positions = [tree.positions + [0] * (width - len(tree)) for tree in batch]
             node = torch.arange(width, device=self.tap.device)
             until = self._tensor([tree.until(width) for tree in batch])
             visible = (node <= node[:, None]) & (node[:, None] < until[:, None])

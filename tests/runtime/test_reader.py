@@ -33,6 +33,7 @@ def passages(chat):
         chat.prompt(prompt, "turn"),
         chat.response(prompt, POLITE),
         chat.response(prompt, RUDE),
+        chat.prompt(parse_prompt(RUDE), "turn"),
     ]
 
 
@@ -66,10 +67,18 @@ def tokens_read(reader, asked):
 
 def test_the_opening_a_shared_prompt_and_duplicates_are_read_once(tokenizer):
     reader = Reader(Tap(tiny_model("llama")), Chat(tokenizer))
-    prompt, chosen, rejected = passages(reader.chat)[2:]
+    prompt, chosen, rejected = passages(reader.chat)[2:5]
     sizes, _ = tokens_read(reader, [prompt, chosen, rejected, chosen])
     assert sum(sizes) == len(chosen.ids) + rejected.end - rejected.start
     assert sum(tokens_read(reader, [prompt])[0]) == prompt.end - prompt.start
+
+
+def test_short_texts_take_the_place_of_padding(tokenizer):
+    reader = Reader(Tap(tiny_model("llama")), Chat(tokenizer))
+    texts = [PROSE, *map(str, range(10))]
+    asked = [reader.chat.prompt(parse_prompt(text), "turn") for text in texts]
+    (_, size), judged = tokens_read(reader, asked)
+    assert size < 1.3 * judged
 
 
 def test_long_text_and_many_rows_take_bounded_passes_and_linear_work(tokenizer):
