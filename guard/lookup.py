@@ -16,7 +16,7 @@ from guard.defaults import cache_dir
 from guard.errors import HeadsError
 from guard.runtime.chat import Chat, Passage
 from guard.runtime.fingerprint import TOLERANCE, Probe, mismatch, probe
-from guard.runtime.heads import Card, Heads, read_card
+from guard.runtime.heads import Heads, read_card
 from guard.runtime.reader import Reader
 from guard.runtime.tap import Tap
 
@@ -40,7 +40,7 @@ def open_heads(
     card = heads.card
     chat = Chat(tokenizer, card.template_options if options is None else options)
     tap = Tap(model)
-    reason = _other_shape(card, tap)
+    reason = card.other_shape(tap.depth, tap.width, tap.vocabulary)
     if reason is None:
         reader = Reader(tap if tap.layers == card.layers else Tap(model, card.layers), chat)
         reason = mismatch(heads, probe(reader), _tolerance(model))
@@ -56,12 +56,11 @@ def find_heads(
     model: PreTrainedModel, chat: Chat, fit: bool | Literal["auto"]
 ) -> tuple[Heads, Reader]:
     reader = Reader(Tap(model), chat)
-    found, near = probe(reader), []
-    for heads in _candidates(reader.tap):
-        if mismatch(heads, found, _tolerance(model)) is None:
-            return heads, reader
-        near.append(heads)
+    found = probe(reader)
+    if heads := _matching(reader.tap, found):
+        return heads, reader
 
+    near = list(_candidates(reader.tap))
     problem = f"There are no heads for {model.name_or_path or type(model).__name__}."
     if near:
         problem += f" Those of {near[0].card.model} do not fit: {mismatch(near[0], found)}."
@@ -79,9 +78,8 @@ def find_heads(
     folder = cache_dir("heads") / found.digest().hex()[:16]
     with FileLock(folder.with_suffix(".lock")):
         # Another process may have made them while this one waited.
-        for heads in _candidates(reader.tap):
-            if mismatch(heads, found, _tolerance(model)) is None:
-                return heads, reader
+        if heads := _matching(reader.tap, found):
+            return heads, reader
         log.warning(
             f"{problem} {task} them once, in {duration}, on public data sets (a download of "
             f"about {RECIPE_MEGABYTES} MB). They will be kept in {folder}."
@@ -105,11 +103,17 @@ def find_by_name(model: str) -> Path:
     raise HeadsError(f"There are no heads for {model}. Run `{command}` and pass --heads heads.")
 
 
+def _matching(tap: Tap, found: Probe) -> Heads | None:
+    tolerance = _tolerance(tap.model)
+    return next((h for h in _candidates(tap) if mismatch(h, found, tolerance) is None), None)
+
+
 def _candidates(tap: Tap) -> Iterator[Heads]:
     for folder in _folders():
         try:
             card = read_card(folder)
-            if not _other_shape(card, tap) and card.layers == tap.layers:
+            other = card.other_shape(tap.depth, tap.width, tap.vocabulary)
+            if not other and card.layers == tap.layers:
                 yield Heads.load(folder)
         except HeadsError as error:
             if folder.parent == SHIPPED:
@@ -133,11 +137,6 @@ def _is_quantised_from(model: PreTrainedModel, heads: Heads, found: Probe) -> bo
 def _folders() -> Iterator[Path]:
     for root in (SHIPPED, cache_dir("heads", create=False)):
         yield from sorted(card.parent for card in root.glob("*/heads.json"))
-
-
-def _other_shape(card: Card, tap: Tap) -> str | None:
-    theirs, ours = (card.depth, card.width, card.vocabulary), (tap.depth, tap.width, tap.vocabulary)
-    return None if theirs == ours else f"its depth, width and vocabulary are {theirs}, not {ours}"
 
 
 def _tokens_per_second(reader: Reader) -> float:

@@ -48,6 +48,11 @@ class Card(BaseModel, frozen=True):
     sha256: str = ""
     """Of `heads.safetensors`."""
 
+    def other_shape(self, depth: int, width: int, vocabulary: int) -> str | None:
+        """How a model's sizes differ from those of the heads' model; None if they do not."""
+        own, given = (self.depth, self.width, self.vocabulary), (depth, width, vocabulary)
+        return None if own == given else f"its depth, width and vocabulary are {own}, not {given}"
+
 
 @dataclass(frozen=True)
 class Heads:

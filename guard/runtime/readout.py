@@ -4,6 +4,7 @@ A prefill, a chunk of one and a single decoded token are the same call with othe
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -40,7 +41,7 @@ class Score(NamedTuple):
 
 class Readout:
     def __init__(self, heads: Heads, device: torch.device) -> None:
-        self.heads, self.device, self.name = heads, device, heads.digest()
+        self.heads, self.device = heads, device
         self.muli = heads.muli and MuliWeights(*(part.to(device) for part in heads.muli))
         # The reference multiplies in float32, so give it weights that it need not convert.
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
@@ -49,6 +50,10 @@ class Readout:
             for side, (weight, bias, offset) in heads.sides.items()
         }
         self._thresholds: dict[tuple[Side, float], float] = {}
+
+    @cached_property
+    def name(self) -> str:
+        return self.heads.digest()
 
     def weights(self, side: Side) -> HeadWeights:
         if side not in self._sides:
@@ -73,6 +78,8 @@ class Readout:
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compile each variant of the head's kernels now, so that no later shape has to."""
+        if self.device.type != "cuda":
+            return
         card, side = self.heads.card, next(iter(self._sides))
         ranges = torch.tensor([[0, 0, 1, 0]], device=self.device)
         for tokens in (1, head.FEW_TOKENS + 1):

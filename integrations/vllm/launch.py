@@ -45,8 +45,9 @@ def launch(
 
     folder = folder or find_by_name(model)
     heads = Heads.load(folder)
+    readout = Readout(heads, torch.device("cpu"))
     for side in SIDES:
-        Readout(heads, torch.device("cpu")).threshold(side, fpr)
+        readout.threshold(side, fpr)
     Policy.of(None, policy, heads.card.categories)
 
     parser, serve = FlexibleArgumentParser(prog="guard vllm"), ServeSubcommand()

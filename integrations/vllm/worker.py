@@ -73,21 +73,14 @@ class _Runner:
     recording: list[tuple[Tensor, Tensor, bool, bool]] | None = None
 
     def attach_guard(self) -> None:
-        heads, config = (
-            Heads.load(Settings.of(self.vllm_config).heads),
-            self.vllm_config.model_config,
-        )
-        theirs = (heads.card.depth, heads.card.width, heads.card.vocabulary)
-        ours = (
-            config.get_total_num_hidden_layers(),
-            config.get_hidden_size(),
-            config.get_vocab_size(),
-        )
-        if theirs != ours:
-            raise HeadsError(f"The heads were made for another model ({heads.card.model}).")
+        heads = Heads.load(Settings.of(self.vllm_config).heads)
+        card, config = heads.card, self.vllm_config.model_config
+        depth = config.get_total_num_hidden_layers()
+        if reason := card.other_shape(depth, config.get_hidden_size(), config.get_vocab_size()):
+            raise HeadsError(f"The heads were made for another model ({card.model}): {reason}.")
         if not supports_eagle3(self.model) or self.batch_sharder is not None:
             raise ModelError("vLLM does not expose this model's middle layers and logits to Guard.")
-        self.model.set_aux_hidden_state_layers(heads.card.layers)
+        self.model.set_aux_hidden_state_layers(card.layers)
         self.use_aux_hidden_state_outputs = True
         self.readout = Readout(heads, self.device)
         self.readout.warm_up(config.dtype)
