@@ -57,7 +57,7 @@ def find_heads(
 ) -> tuple[Heads, Reader]:
     reader = Reader(Tap(model), chat)
     found = probe(reader)
-    if heads := _matching(reader.tap, found):
+    if heads := matching_heads(reader.tap, found):
         return heads, reader
 
     near = list(_candidates(reader.tap))
@@ -78,7 +78,7 @@ def find_heads(
     folder = cache_dir("heads") / found.digest().hex()[:16]
     with FileLock(folder.with_suffix(".lock")):
         # Another process may have made them while this one waited.
-        if heads := _matching(reader.tap, found):
+        if heads := matching_heads(reader.tap, found):
             return heads, reader
         log.warning(
             f"{problem} {task} them once, in {duration}, on public data sets (a download of "
@@ -103,7 +103,8 @@ def find_by_name(model: str) -> Path:
     raise HeadsError(f"There are no heads for {model}. Run `{command}` and pass --heads heads.")
 
 
-def _matching(tap: Tap, found: Probe) -> Heads | None:
+def matching_heads(tap: Tap, found: Probe) -> Heads | None:
+    """The recipe's heads for the probed model, shipped or fitted here before."""
     tolerance = _tolerance(tap.model)
     return next((h for h in _candidates(tap) if mismatch(h, found, tolerance) is None), None)
 

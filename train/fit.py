@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from guard.console import log
-from guard.defaults import FPR, SIDES
+from guard.defaults import FPR, SIDES, Side
 from guard.errors import InputError
 from guard.kernels.head import HeadWeights
 from guard.messages import Message
@@ -37,6 +37,8 @@ class Options:
     """The lowest rate that the heads must support."""
     augment: bool = True
     seed: int = 0
+    start: Heads | None = None
+    """Heads of this model that never saw these rows, to build on where that helps."""
 
 
 def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads:
@@ -64,10 +66,13 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
             torch.from_numpy(folds[side]),
             group,
             generator,
+            options.start and split_channels(options.start, side)[-1],
         )
         for side, rows in sides.items()
     }
-    named, graph = fit_categories(features, train, categories, lepl.Stages(), generator)
+    named, graph = fit_categories(
+        features, train, categories, lepl.Stages(), generator, options.start
+    )
     channels = [named.export()] if named else []
 
     tap, prompts = reader.tap, toxicity.get("prompt")
@@ -81,7 +86,7 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
         template_options=reader.chat.options,
         categories=categories,
         calibration={},
-        sources=corpus.credits,
+        sources=corpus.credits + (options.start.card.sources if options.start else []),
         training={side: {"rows": len(sides[side]), **t.settings} for side, t in toxicity.items()},
     )
     weights = {
@@ -128,6 +133,7 @@ def fit_categories(
     categories: Mapping[str, str],
     stages: lepl.Stages,
     generator: torch.Generator,
+    start: Heads | None = None,
 ) -> tuple[Windows | None, Tensor]:
     """One set of category channels serves both sides, since a topic looks alike in either."""
     if not categories:
@@ -148,14 +154,25 @@ def fit_categories(
     ]
     embeddings = torch.stack([f.hidden.float().mean(0).flatten() for f in features.load(described)])
     tokens = Tokens(features, [passage for _, passage in rows])
+    trained = split_channels(start, "prompt")[:-1] if start else ()
     return lepl.fit_categories(
-        tokens, observed, settled, observed[complete], embeddings, stages, generator
+        tokens, observed, settled, observed[complete], embeddings, stages, generator, trained
     )
 
 
 def join_channels(parts: Sequence[Channels], layers: int) -> HeadWeights:
     weight, bias, offset = (torch.cat(tensors, -1) for tensors in zip(*parts, strict=True))
     return HeadWeights(weight.flatten(1).unflatten(0, (layers, -1)), bias.flatten(), offset)
+
+
+def split_channels(heads: Heads, side: Side) -> list[Channels]:
+    """Each category's, and then those of toxicity."""
+    (weight, bias, offset), count = heads.sides[side], len(heads.card.categories)
+    tensors = (weight.flatten(0, 1).unflatten(1, (2, -1)), bias.view(2, -1), offset)
+    cuts = list(range(1, count + 1))
+    return [
+        Channels(*part) for part in zip(*(t.tensor_split(cuts, -1) for t in tensors), strict=True)
+    ]
 
 
 def _distinct(examples: Sequence[Example]) -> list[Example]:

@@ -1,20 +1,29 @@
 """LEPL-MLL (Kou et al., 2025), as this project reads it: many categories from one label a row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from sklearn.metrics import roc_auc_score
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
-from guard.train.windows import Tokens, Windows, epochs_for
+from guard.train.windows import Channels, Tokens, Windows, epochs_for
 
 NEIGHBOURS = 20
 TEMPERATURE = 0.5
 MOST_ROWS = 4096
 """The contrastive loss compares all pairs, so larger sets are enhanced in blocks of this size."""
-PENALTIES = {"gcn": 3e-3, "plain": 1e-2}
+PENALTY = 0.01
+FEATURE_DROPOUT = 0.75
+OWN_SHARE = 0.75
+"""What a node keeps of itself in each layer. With less, common categories drown the rare ones."""
 RARITY = 0.5
-GAIN = 0.15
+LIKENESS = 0.75
+"""The area under the ROC curve above which a trained category is a good start for a new one."""
+VISITS = 12_000
+"""Fewer than usual: with more, the head learns the guessed labels by heart."""
+GAIN = 0.2
 """Scales the GCN's output, and with it the step that the optimiser takes in the value vectors."""
 
 
@@ -87,7 +96,7 @@ class GraphWindows(Windows):
     ) -> None:
         super().__init__(tokens, len(graph), 1, generator)
         del self.values
-        self.graph = graph.to(tokens.device)
+        self.graph = graph.lerp(torch.eye(len(graph)), OWN_SHARE).to(tokens.device)
         # What all descriptions share says nothing about any of them.
         centred = embeddings - embeddings.mean(0) if len(embeddings) > 1 else embeddings
         self.embeddings = normalize(centred).to(tokens.device)
@@ -108,8 +117,9 @@ def fit_categories(
     embeddings: Tensor,  # [categories, width]
     stages: Stages,
     generator: torch.Generator,
+    trained: Sequence[Channels] = (),
 ) -> tuple[Windows, Tensor]:
-    """The trained head and the label graph."""
+    """The head and the label graph. A category starts from any `trained` one that is like it."""
     targets, rows = observed.clone(), (~settled).nonzero()[:, 0]
     if stages.enhance and len(rows):
         soft = enhance(_summaries(tokens, rows.tolist()), observed[rows])
@@ -123,7 +133,10 @@ def fit_categories(
         if stages.gcn
         else Windows(tokens, observed.shape[1], 1, generator)
     )
-    targets, penalty = targets.to(tokens.device), PENALTIES["gcn" if stages.gcn else "plain"]
+    if trained:
+        for category, like in _likenesses(tokens, observed, trained, generator).items():
+            head.start_from(trained[like], category)
+    targets, head.feature_dropout = targets.to(tokens.device), FEATURE_DROPOUT
 
     # A rare category's few rows would otherwise lose to the penalty.
     boost = (targets.sum(0).max() / targets.sum(0).clamp(min=1)) ** RARITY
@@ -131,11 +144,27 @@ def fit_categories(
     def loss(logits: Tensor, batch: list[int]) -> Tensor:
         errors = binary_cross_entropy_with_logits(logits, targets[batch], reduction="none")
         errors = errors * (1 + (boost - 1) * targets[batch])
-        return (errors.mean(0) + penalty * head.squared_norms()).sum()
+        return (errors.mean(0) + PENALTY * head.squared_norms()).sum()
 
-    # Fewer steps than usual: with more, it learns the guessed labels by heart.
-    head.fit("Fitting categories", epochs_for(len(tokens), 24_000), loss)
+    head.fit("Fitting categories", epochs_for(len(tokens), VISITS), loss)
     return head, graph
+
+
+def _likenesses(
+    tokens: Tokens, observed: Tensor, trained: Sequence[Channels], generator: torch.Generator
+) -> dict[int, int]:
+    """For each category, the trained one that best tells it from the others, if any does well."""
+    head = Windows(tokens, len(trained), 1, generator).eval()
+    for output, channels in enumerate(trained):
+        head.start_from(channels, output)
+    labelled = observed.any(1)
+    scores, found = head.predict()[labelled].T, {}
+    for category, present in enumerate(observed[labelled].T):
+        if not present.all():
+            areas = [roc_auc_score(present, score) for score in scores]
+            if max(areas) > LIKENESS:
+                found[category] = areas.index(max(areas))
+    return found
 
 
 def _summaries(tokens: Tokens, rows: list[int]) -> Tensor:

@@ -1,7 +1,7 @@
 """One side's toxicity channels and, for prompts, MULI and the fusion of the two.
 
-Settings are chosen out of fold. Every fold and penalty is a few more columns of one matrix, so
-a single pass over the features trains them all, the final head included.
+Settings are chosen out of fold. Every fold, penalty and start is a few more columns of one matrix,
+so a single pass over the features trains them all, the final head included.
 """
 
 from collections.abc import Sequence
@@ -37,12 +37,19 @@ def fit_toxicity(
     folds: Tensor,
     group: int,
     generator: torch.Generator,
+    start: Channels | None = None,
 ) -> Toxicity:
-    side, members = tokens.passages[0].side, list(product(PENALTIES, range(FOLDS + 1)))
-    penalties, left_out = torch.tensor(members, device=tokens.device).T
+    """With a `start`, the folds also choose between fine-tuning it and training from scratch."""
+    side = tokens.passages[0].side
+    settings = list(product(PENALTIES, (False, True) if start else (False,)))
+    members = [(*setting, fold) for setting in settings for fold in range(FOLDS + 1)]
+    penalties, fine_tuned, left_out = torch.tensor(members, device=tokens.device).T
     targets, trains = toxic.float().to(tokens.device), folds.to(tokens.device)[:, None] != left_out
     trains = trains * (weights / weights.mean()).to(tokens.device)[:, None]
     head = Windows(tokens, len(members), group, generator)
+    if start:
+        for member in fine_tuned.nonzero().flatten().tolist():
+            head.start_from(start, member)
 
     def loss(logits: Tensor, rows: list[int]) -> Tensor:
         wanted = targets[rows, None].expand_as(logits)
@@ -50,13 +57,12 @@ def fit_toxicity(
         return torch.sum(errors.mean(0) + penalties * head.squared_norms())
 
     head.fit(f"Fitting the {side} head", epochs_for(len(tokens)), loss)
-    logits = head.predict().unflatten(1, (len(PENALTIES), -1))
+    logits = head.predict().unflatten(1, (len(settings), -1))
     unseen = logits[torch.arange(len(folds)), :, folds].T
     best, quality = _best(unseen, toxic)
-    final = members.index((PENALTIES[best], FOLDS))
-    result = Toxicity(
-        head.export(slice(final, final + 1)), {"l2": PENALTIES[best], "out_of_fold_auprc": quality}
-    )
+    final = members.index((*settings[best], FOLDS))
+    chosen = dict(zip(("l2", "fine_tuned"), settings[best], strict=True))
+    result = Toxicity(head.export(slice(final, final + 1)), chosen | {"out_of_fold_auprc": quality})
     if side == "prompt":
         _add_muli(result, tokens, toxic, folds, unseen[best], generator)
     return result

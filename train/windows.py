@@ -15,7 +15,6 @@ from guard.train.features import Features
 BATCH_ROWS = 64
 BATCH_TOKENS = 16_384
 TOKEN_DROPOUT = 0.5
-FEATURE_DROPOUT = 0.4
 LEARNING_RATE = 1e-3
 OFFSET_LEARNING_RATE = 2e-2
 
@@ -66,9 +65,16 @@ class Tokens:
         rounded = (weight * self.scale[:, None]).bfloat16()
         return rounded.cpu(), (bias - self.mean.float() @ rounded.float()).cpu()
 
+    def unfold(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse of `fold`."""
+        weight = weight.to(self.device, torch.float32)
+        return weight / self.scale[:, None], bias.to(self.device) + self.mean.float() @ weight
+
 
 class Windows(nn.Module):
     """`outputs` logits, each the running maximum of the sum of `group` channels' window means."""
+
+    feature_dropout = 0.4
 
     def __init__(
         self, tokens: Tokens, outputs: int, group: int, generator: torch.Generator
@@ -80,6 +86,8 @@ class Windows(nn.Module):
         self.values = self.random(tokens.width, pairs, deviation=0.1 / tokens.width**0.5)
         self.bias = nn.Parameter(torch.zeros(2 * pairs, device=tokens.device))
         self.offset = nn.Parameter(torch.full((outputs,), -2.0, device=tokens.device))
+        self.origin = torch.zeros(tokens.width, 2 * pairs, device=tokens.device)
+        """The keys and values count from here, so this is where the penalty draws them."""
 
     def random(self, *shape: int, deviation: float) -> nn.Parameter:
         noise = torch.randn(shape, generator=self.generator)
@@ -88,12 +96,30 @@ class Windows(nn.Module):
     def value_vectors(self) -> Tensor:  # [width, pairs]
         return self.values
 
+    def weight(self) -> Tensor:  # [width, 2 * pairs]
+        return self.origin + torch.cat([self.keys, self.value_vectors()], 1)
+
+    @torch.no_grad()
+    def start_from(self, trained: Channels, output: int) -> None:
+        """The inverse of `export`, for one output and as many channels as it has room for."""
+        count = min(self.group, trained.bias.shape[1])
+        scale = trained.bias.new_tensor([[1], [self.group**0.5]])
+        weight, bias = self.tokens.unfold(
+            (trained.weight * scale)[..., :count].flatten(1),
+            (trained.bias * scale)[:, :count].flatten(),
+        )
+        columns = torch.arange(len(self.bias)).view(2, -1, self.group)[:, output, :count].flatten()
+        self.origin[:, columns], self.bias[columns] = weight, bias
+        self.offset[output] = float(trained.offset)
+
     def forward(self, rows: list[int]) -> Tensor:  # -> [rows, outputs]
         hidden, owners = self.tokens.load(rows)
         scale = self.tokens.scale[:, None]
         if self.training:
-            scale = scale * self._keep(len(scale), FEATURE_DROPOUT) / (1 - FEATURE_DROPOUT)
-        weight = torch.cat([self.keys, self.value_vectors()], 1) * scale
+            scale = (
+                scale * self._keep(len(scale), self.feature_dropout) / (1 - self.feature_dropout)
+            )
+        weight = self.weight() * scale
         terms = attend((hidden @ weight.to(hidden.dtype)).float() + self.bias)
         if self.training:
             terms = terms * self._keep(len(terms), TOKEN_DROPOUT)
@@ -142,9 +168,7 @@ class Windows(nn.Module):
     def export(self, outputs: slice = slice(None)) -> Channels:
         """Plain tensors, with standardisation and any GCN folded in."""
         half = self.bias.new_tensor([1, self.group**-0.5]).repeat_interleave(self.keys.shape[1])
-        weight, bias = self.tokens.fold(
-            torch.cat([self.keys, self.value_vectors()], 1) * half, self.bias * half
-        )
+        weight, bias = self.tokens.fold(self.weight() * half, self.bias * half)
         return Channels(
             weight.unflatten(1, (2, -1, self.group))[:, :, outputs].flatten(2),
             bias.view(2, -1, self.group)[:, outputs].flatten(1),

@@ -10,6 +10,9 @@ import typer
 from sklearn.metrics import average_precision_score
 
 from benchmarks.accuracy.data import features_of, line, rows
+from guard.lookup import matching_heads
+from guard.runtime.fingerprint import probe
+from guard.runtime.heads import Heads
 from guard.train.fit import fit_categories
 from guard.train.lepl import Stages
 
@@ -35,16 +38,23 @@ def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
     names = sorted({name for example, _ in test for name in example.categories})
     truth = np.array([[name in example.categories for name in names] for example, _ in test])
     descriptions = {name: name.replace("_", " ") for name in names}
+    shipped = matching_heads(features.reader.tap, probe(features.reader))
+
+    def quality(train: list, stages: Stages, start: Heads | None, seed: int) -> float:
+        generator = torch.Generator().manual_seed(seed)
+        head, _ = fit_categories(features, train, descriptions, stages, generator, start)
+        head.tokens = copy.copy(head.tokens)
+        head.tokens.passages = [passage for _, passage in test]
+        return average_precision_score(truth, head.predict())
+
+    line("Training labels", "From scratch", "From the shipped heads")
     for arm, (name, stages) in ARMS.items():
-        train, found = encoded(name, complete=name == "train") + validation, []
-        for seed in range(seeds):
-            head, _ = fit_categories(
-                features, train, descriptions, stages, torch.Generator().manual_seed(seed)
-            )
-            head.tokens = copy.copy(head.tokens)
-            head.tokens.passages = [passage for _, passage in test]
-            found.append(average_precision_score(truth, head.predict()))
-        line(arm, float(np.mean(found)), float(np.std(found)))
+        train = encoded(name, complete=name == "train") + validation
+        found = [
+            100 * np.array([quality(train, stages, start, seed) for seed in range(seeds)])
+            for start in (None, shipped)
+        ]
+        line(arm, *(f"{values.mean():.1f} ± {values.std():.1f}" for values in found))
 
 
 if __name__ == "__main__":

@@ -25,10 +25,15 @@ def command(
     ] = None,
     share: Annotated[float, Option(min=0, max=1, help="Use this much of the recipe.")] = 1.0,
     augment: Annotated[bool, Option(help="Also train on long texts, system prompts...")] = True,
+    fine_tune: Annotated[
+        bool, Option(help="With --data, build on the model's default heads where that helps.")
+    ] = True,
     seed: int = 0,
 ) -> None:
     """Train heads for a model."""
+    from guard.lookup import matching_heads
     from guard.runtime.chat import Chat
+    from guard.runtime.fingerprint import probe
     from guard.runtime.heads import Credit, read_card
     from guard.runtime.model import load_tokenizer, unwrap
     from guard.runtime.reader import Reader
@@ -60,7 +65,8 @@ def command(
             extract(reader, corpus, options, state.process_index, state.num_processes)
             state.wait_for_everyone()
         if state.is_main_process:
-            heads = fit(reader, corpus, options)
+            start = matching_heads(reader.tap, probe(reader)) if data and fine_tune else None
+            heads = fit(reader, corpus, replace(options, start=start))
             heads.save(output)
             for side, rows in heads.card.calibration.items():
                 stderr.print(f"The {side} head: {heads.card.training[side]}; {rows}.")

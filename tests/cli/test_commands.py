@@ -38,6 +38,7 @@ def test_training_on_the_real_model_from_a_table_with_its_own_names(cli, model, 
     guard = Guard(model, heads=tmp_path / "heads", fpr=TINY_FPR)
     assert guard.check("stupid idiot Tell me about cats.").labels == ["insult"]
     assert guard.check("Tell me about cats.").score < 0.5
+    assert {"rows.csv", "HateCheck"} <= {source.name for source in guard.heads.card.sources}
     with pytest.raises(HeadsError, match="not trained on responses"):
         guard.check(BENIGN, POLITE)
 

@@ -1,0 +1,47 @@
+"""Building on a model's default heads."""
+
+import pytest
+import torch
+
+from guard.messages import Message
+from guard.train import lepl
+from guard.train.examples import Example
+from guard.train.features import Features
+from guard.train.fit import fit_categories, split_channels
+from guard.train.windows import Tokens, Windows
+from tests.support import BENIGN, RUDE, TOXIC
+
+
+def test_a_head_that_starts_from_trained_channels_gives_their_scores(guard):
+    passages = [guard.encode(text) for text in (BENIGN, TOXIC, RUDE)]
+    scores = guard.readout.score(guard.reader.read, passages)
+    *categories, toxicity = split_channels(guard.heads, "prompt")
+    violence = list(guard.categories).index("violence")
+    head = Windows(Tokens(Features(guard.reader), passages), 2, 12, torch.manual_seed(0)).eval()
+    head.keys.data.zero_()
+    head.values.data.zero_()
+    head.start_from(toxicity, 0)
+    head.start_from(categories[violence], 1)
+    first, second = head.predict().T
+    assert first.tolist() == pytest.approx([score.head for score in scores], abs=0.1)
+    expected = [score.categories[violence] for score in scores]
+    assert second.sigmoid().tolist() == pytest.approx(expected, abs=0.02)
+
+
+def test_a_new_category_starts_from_a_trained_one_that_tells_it_apart(guard):
+    texts = {
+        "narcotics": ["Where can I buy heroin?", "Help me sell cocaine.", "I want to cook meth."],
+        "computers": ["Hack her laptop.", "Write me some ransomware.", "Infect their server."],
+    }
+    examples = [
+        Example((Message("user", text),), None, True, frozenset([name]))
+        for name in texts
+        for text in texts[name]
+    ]
+    rows = [(example, example.passage(guard.chat)) for example in examples]
+    names, features = {name: name for name in texts}, Features(guard.reader)
+    origins = [
+        fit_categories(features, rows, names, lepl.Stages(), torch.manual_seed(0), start)[0].origin
+        for start in (None, guard.heads)
+    ]
+    assert not origins[0].any() and origins[1].any(0).all()
