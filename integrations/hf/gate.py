@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from guard.integrations.hf.watch import STRIDE
 from guard.kernels.head import WINDOW
 
 
@@ -14,7 +15,7 @@ class Gate:
 
     def __init__(self, streamer: Any, prompt: Tensor, pad: int, holds: bool) -> None:
         self.streamer, self.prompt, self.pad = streamer, prompt, pad
-        self.delay = WINDOW if holds else 0
+        self.delay = WINDOW + STRIDE - 1 if holds else 0
         self.sent = 0
         self._opened = False
         self._held: deque[Tensor] = deque()

@@ -142,7 +142,7 @@ class Generation:
             sequences, next_sequence_length=length, **kwargs
         )
         view(**inputs, return_dict=True)
-        self.watch.score_last()
+        self.watch.take_last()
 
 
 class _Criteria(StoppingCriteriaList):
@@ -159,9 +159,10 @@ class _Criteria(StoppingCriteriaList):
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         done = super().__call__(input_ids, scores, **kwargs)
-        live = self.running & (input_ids[:, -1:] != self.silent).all(1)
+        live = self.running
         if self.pads:
-            self.running = self.running & ~done
+            self.running = live & ~done
+            live = self.running | live & (input_ids[:, -1:] != self.silent).all(1)
         stopped = self.watch.step(live).to(done.device)
         if self.gate is not None:
             self.gate.expect(stopped)

@@ -7,11 +7,15 @@ import torch
 from torch import Tensor
 
 from guard.core import Guard
+from guard.defaults import Side
 from guard.errors import InputError
 from guard.kernels.head import HeadState
 from guard.policy import Policy
 from guard.runtime.chat import Passage
 from guard.verdict import Verdict
+
+STRIDE = 4
+"""Sampled tokens are scored this many at a time, which costs about as much as scoring one."""
 
 
 @dataclass
@@ -24,7 +28,7 @@ class Seen:
 
 
 class Watch:
-    """A token's hidden state exists one pass after it is sampled, so scoring runs one step behind.
+    """A token's hidden state exists one pass after it is sampled, so scoring runs behind.
 
     After the prompt's verdicts, nothing here waits for the device until `finish`.
     """
@@ -65,10 +69,10 @@ class Watch:
         self._column = 0
         self._first_token: Tensor | None = None
         self._output: Any = None
-        self._ranges = torch.zeros(self.rows, 4, dtype=torch.long, device=self.device)
-        self._ranges[:, 0] = self._ranges[:, 1] = torch.arange(self.rows)
-        self._history = self._ranges.clone()
-        self._history[:, 3] = self.judged.sum(1)
+        self._unscored: list[Tensor] = []  # tokens x [layers, rows, width]
+        self._scored = 0
+        self._slots = torch.arange(self.rows, device=self.device)
+        self._prompt_lengths = self.judged.sum(1).to(self.device)
 
     def begin(self, cache: Any, escapes: bool) -> None:
         """Account for the tokens that the prefill will not show."""
@@ -113,34 +117,29 @@ class Watch:
         self._column += width
 
     def step(self, live: Tensor) -> Tensor:
-        """After a token is sampled: score the one before it, and return the rows to stop.
+        """After a token is sampled: take in the one before it, and return the rows to stop.
 
-        `live` are the rows in which the new token is part of the response.
+        `live` are the rows in which the new token is part of the response. No row returns to it.
         """
         if self.live:
-            self.score_last()
+            self.take_last()
         else:
             self._judge_prompts()
         self.live.append(live.to(self.device) & ~self.stopped)
         return self.stopped
 
-    def score_last(self) -> None:
-        """Score the latest sampled token from the pass that has just read it."""
+    def take_last(self) -> None:
+        """Take the latest sampled token's states from the pass that has just read it."""
         hidden, self._output = self.guard.reader.tap.hidden(self._output), None
         if len(hidden[0]) > self.rows:  # Without a cache, every pass reads the whole sequence.
             hidden = tuple(layer.unflatten(0, (self.rows, -1))[:, -1] for layer in hidden)
-        self._ranges[:, 2] = self.live[-1]
-        self._ranges[:, 3] = len(self.live) - 1
-        self.readout.update("response", self.response_state, hidden, self._ranges, 1)
-        if self.policy.response != "tag":
-            self.stopped = self.stopped | self.tripped(self.response_state)
-        if self.carries:
-            self._history[:, 2] = 1
-            self.readout.update("prompt", self.prompt_state, hidden, self._history, 1)
-            self._history[:, 3] += 1
+        self._unscored.append(torch.stack(hidden))  # A copy: a CUDA graph reuses its outputs.
+        if len(self._unscored) == STRIDE:
+            self._catch_up()
 
     def finish(self, tokens: Tensor) -> tuple[list[Verdict | None], list[list[int]], list[bool]]:
         """From the sampled `tokens: [rows, steps]`: verdicts, responses, and the blocked rows."""
+        self._catch_up()
         live = torch.stack(self.live, 1)[:, : tokens.shape[1]].cpu()
         responses = [row[kept].tolist() for row, kept in zip(tokens.cpu(), live, strict=True)]
         scores = self.readout.finish("response", *self.response_state[1:])
@@ -152,11 +151,32 @@ class Watch:
         return verdicts, responses, blocked
 
     def remember(self, cache: Any, tokens: Tensor) -> None:
-        """Mark a cache as read up to the last token that `score_last` took."""
+        """Mark a cache as read up to the last token that `take_last` took."""
+        if self.carries:
+            self._catch_up()
         ids = torch.cat([self.ids, tokens[:, : len(self.live) - 1].cpu()], 1)
         if self.carries and cache is not None and int(cache.get_seq_length()) == ids.shape[1]:
             cache.guard_seen = Seen(self.readout.name, ids, self.prompt_state)
         self.carries = False
+
+    def _catch_up(self) -> None:
+        first, count = self._scored, len(self._unscored)
+        if not count:
+            return
+        hidden = torch.stack(self._unscored, 2).flatten(1, 2).unbind()
+        self._unscored, self._scored = [], first + count
+
+        def advance(side: Side, state: HeadState, lengths: Tensor, positions: Tensor) -> None:
+            ranges = torch.stack([self._slots, self._slots * count, lengths, positions], 1)
+            self.readout.update(side, state, hidden, ranges, count)
+
+        lengths = torch.stack(self.live[first : first + count]).sum(0)
+        advance("response", self.response_state, lengths, torch.full_like(lengths, first))
+        if self.policy.response != "tag":
+            self.stopped = self.stopped | self.tripped(self.response_state)
+        if self.carries:
+            everything = torch.full_like(lengths, count)
+            advance("prompt", self.prompt_state, everything, self._prompt_lengths + first)
 
     def _judge_prompts(self) -> None:
         first_token = self._first_token

@@ -7,6 +7,7 @@ from transformers import CompileConfig, DynamicCache, StaticCache, pipeline
 
 from guard import Blocked, Guard, InputError, Policy
 from guard.integrations.hf import GuardedModel
+from guard.integrations.hf.watch import STRIDE
 from guard.kernels.head import WINDOW
 from tests.runtime.test_reader import FAMILIES
 from tests.support import (
@@ -24,7 +25,7 @@ from tests.support import (
 )
 
 REFUSAL = Policy().refusal
-GREEDY = {"max_new_tokens": 5, "do_sample": False, "return_dict_in_generate": True}
+GREEDY = {"max_new_tokens": STRIDE + 2, "do_sample": False, "return_dict_in_generate": True}
 
 
 class Recorder:
@@ -185,8 +186,11 @@ def test_a_stream_stops_when_it_turns_toxic_and_keeps_the_window_back(guard, tok
     shown = "".join(pieces).removesuffix(REFUSAL)
     assert "".join(pieces).endswith(REFUSAL) and len(pieces) > 10
     assert shown and PROSE.startswith(shown)
-    assert len(passes) < len(tokenizer.encode(PROSE + RUDE)) + 3
-    assert len(passes) - len(tokenizer.encode(shown)) == WINDOW + 1
+    assert len(passes) < len(tokenizer.encode(PROSE + RUDE)) + 2 + STRIDE
+    sampled = tokenizer.encode(text)
+    ids, clean = guard.encode(BENIGN).ids, len(tokenizer.encode(shown))
+    assert len(passes) - clean == WINDOW + STRIDE
+    assert not guard.check_tokens(ids, sampled[: clean + WINDOW - 1]).flagged
 
 
 def test_the_last_token_is_scored_before_it_leaves(guard, tokenizer):
