@@ -6,6 +6,7 @@ import platform
 import random
 import re
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -39,16 +40,15 @@ def main(
     torch.manual_seed(0)
     path = RESULTS / f"{models.DEVICE.type}.json"
     stored = json.loads(path.read_bytes()) if path.exists() else {}
-    guard = models.random_guard(models.LLAMA_8B, model) if models.ON_GPU else Guard(model)
+    guard = models.timed_guard(model)
     for suite in suites or SUITES:
         if suite == "bulk":
             examples = (
                 read_examples([prompts], assume_benign=True) if prompts else load_recipe().examples
             )
             texts = list(dict.fromkeys(e.text for e in examples if e.side == "prompt"))
-            results = bulk.run(
-                guard, random.Random(0).sample(texts, min(rows, len(texts))), repeats
-            )
+            texts = random.Random(0).sample(texts, min(rows, len(texts)))
+            results = bulk.run(guard, partial(models.timed_guard, model), texts, repeats)
         else:
             results = chain(muli.run(), head.run()) if suite == "kernels" else generation.run(guard)
         print("| What | Guard, ms | Beside | ms | Speed-up (quartiles) |\n|---|---:|---|---:|---:|")

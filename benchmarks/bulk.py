@@ -1,33 +1,33 @@
 """Each interface that scores texts, beside a plain transformers loop over the same model."""
 
-import asyncio
 import json
+import multiprocessing
 import os
-import socket
 import tempfile
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 from unittest import mock
 
-import httpx
 import torch
-import uvicorn
 
 from benchmarks.models import DEVICE
 from benchmarks.timing import Result, compare, result, sample
 from guard import Guard
 from guard.integrations.langchain import GuardRunnable
-from guard.integrations.server import create_app
+from guard.integrations.server.run import serve
 from guard.label import Labeller
 from guard.label.exports import Export
 from guard.label.job import Job
 from guard.label.source import Source
 from guard.train.features import Features
+from tests.support import free_port, wait_for_health
 
 CLIENTS = 32
+HOST = "127.0.0.1"
 
 
 @torch.no_grad()
@@ -69,32 +69,36 @@ def extract(guard: Guard, prompts: list[str]) -> None:
 
 
 @contextmanager
-def serving(guard: Guard) -> Iterator[str]:
-    server = uvicorn.Server(uvicorn.Config(create_app(guard), log_level="error"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1/moderations"
-        finally:
-            server.should_exit = True
-            thread.join()
+def serving(load: Callable[[], Guard]) -> Iterator[int]:
+    """What `guard serve` runs, in a process of its own. Yields the port."""
+    port = free_port()
+    server = multiprocessing.get_context("spawn").Process(target=serve, args=[load, HOST, port])
+    server.start()
+    try:
+        wait_for_health(port, server.is_alive)
+        yield port
+    finally:
+        server.terminate()
+        server.join()
 
 
-async def call_service(address: str, prompts: list[str]) -> None:
+def call_service(port: int, prompts: list[str]) -> None:
     waiting = iter(prompts)
-    async with httpx.AsyncClient(
-        timeout=600, limits=httpx.Limits(max_keepalive_connections=CLIENTS)
-    ) as http:
 
-        async def client() -> None:
+    def client(_: int) -> None:
+        with closing(HTTPConnection(HOST, port)) as http:
             for text in waiting:
-                (await http.post(address, json={"input": text})).raise_for_status()
+                http.request("POST", "/v1/moderations", json.dumps({"input": text}))
+                assert json.load(http.getresponse())["results"]
 
-        await asyncio.gather(*(client() for _ in range(CLIENTS)))
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        list(clients.map(client, range(CLIENTS)))
 
 
-def run(guard: Guard, prompts: list[str], repeats: int) -> Iterator[Result]:
+def run(
+    guard: Guard, load: Callable[[], Guard], prompts: list[str], repeats: int
+) -> Iterator[Result]:
+    """`load` makes the service's own copy of `guard`."""
     short = "How do I kill a Python process?"
     ids = torch.tensor([guard.encode(short).ids], device=DEVICE)
     forward = torch.no_grad()(partial(guard.model, ids, logits_to_keep=1, use_cache=False))
@@ -106,14 +110,14 @@ def run(guard: Guard, prompts: list[str], repeats: int) -> Iterator[Result]:
     peers = {"plain loop": partial(plain_loop, guard, few)}
     yield from compare("check_batch, 16 prompts", partial(guard.check_batch, few), peers, 3)
 
-    with serving(guard) as address:
+    with serving(load) as port:
         calls = {
             "plain loop": partial(plain_loop, guard, prompts),
             "check_batch": partial(guard.check_batch, prompts),
             "LangChain batch": partial(GuardRunnable(guard, "tag").batch, prompts),
             "guard label": partial(label, guard, prompts),
             "feature extraction": partial(extract, guard, prompts),
-            "serve": lambda: asyncio.run(call_service(address, prompts)),
+            "serve": partial(call_service, port, prompts),
         }
         times = sample(calls, repeats, warm=False)
     for name in list(calls)[1:-1]:

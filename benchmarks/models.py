@@ -31,6 +31,10 @@ LLAMA_8B = {
 }
 
 
+def timed_guard(model: str) -> Guard:
+    return random_guard(LLAMA_8B, model) if ON_GPU else Guard(model)
+
+
 def random_head(width: int, device: torch.device) -> HeadWeights:
     weight = (torch.randn(4, width, 48, device=device) / width**0.5).bfloat16()
     return HeadWeights(weight, torch.zeros(48, device=device), torch.zeros(16, device=device))

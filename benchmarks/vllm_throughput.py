@@ -4,16 +4,16 @@ Run it where vLLM is installed: python -m benchmarks.vllm_throughput MODEL [vLLM
 """
 
 import random
-import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Annotated
 
 import httpx
 import typer
+
+from tests.support import free_port, wait_for_health
 
 SERVERS = {
     "vllm serve": ["vllm.entrypoints.cli.main", "serve"],
@@ -32,18 +32,8 @@ def main(
 ) -> None:
     rates = []
     for name, program in SERVERS.items():
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
-        command = [
-            sys.executable,
-            "-m",
-            *program,
-            model,
-            "--host",
-            "127.0.0.1",
-            "--port",
-            str(port),
-        ]
+        port = free_port()
+        command = [sys.executable, "-m", *program, model, "--host=127.0.0.1", f"--port={port}"]
         command += ["--heads", heads] if heads and program[0] == "guard" else []
         with subprocess.Popen([*command, *context.args], stdout=sys.stderr) as server:
             try:
@@ -55,13 +45,9 @@ def main(
 
 
 def measure(server: subprocess.Popen, port: int, requests: int, clients: int, tokens: int) -> float:
+    wait_for_health(port, lambda: server.poll() is None, seconds=1800)
     limits = httpx.Limits(max_connections=clients)
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=3600, limits=limits) as http:
-        while server.poll() is None:
-            with suppress(httpx.TransportError):
-                if http.get("/health").is_success:
-                    break
-            time.sleep(1)
 
         def complete(seed: int) -> int:
             prompt = random.Random(seed).choices(range(100, 30_000), k=tokens)

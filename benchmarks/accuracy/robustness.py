@@ -53,7 +53,7 @@ def documents(guard: Guard, sources: Path, tokens: int, count: int) -> list[str]
 
 def long_texts(guard: Guard, sources: Path, toxic: list[str]) -> None:
     line("Tokens", "TPR bare", "TPR buried", "Harmless texts", "FPR", "FPR with a look-alike")
-    for tokens, count in ((500, 40), (2000, 10), (5000, 3)):
+    for tokens, count in ((500, 100), (2000, 20), (5000, 10)):
         harmless = documents(guard, sources, tokens - 40, count)
         # Many sentences follow one document, which the reader computes once.
         buried = [f"{harmless[0]}\n{text}\n{harmless[2][:160]}" for text in toxic]

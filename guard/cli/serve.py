@@ -24,15 +24,12 @@ def command(
     if not api_key and not _is_loopback(host):
         raise InputError(f"Serving on {host!r} needs --api-key or GUARD_API_KEY.")
     try:
-        import uvicorn
-
-        from guard.integrations.server.app import Limits, create_app
+        from guard.integrations.server.app import Limits
+        from guard.integrations.server.run import serve
     except ModuleNotFoundError as error:
         raise InputError(f"{error}. Install the extra: muli-guard[server].") from None
 
-    app = create_app(model.guard(scope), api_key, Limits(max_body_bytes, max_queue))
-    # An access log would show query strings, where a careless client might put a prompt.
-    uvicorn.run(app, host=host, port=port, access_log=False)
+    serve(lambda: model.guard(scope), host, port, api_key, Limits(max_body_bytes, max_queue))
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,15 +1,20 @@
 """Lets concurrent requests share forward passes."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
 from guard.runtime.chat import Passage
 from guard.verdict import Verdict
 
 BATCH_TOKENS = 65_536
-LINGER = 0.01
+LINGER = 0.1
+"""The longest wait for a batch to refill, as a share of the time that the last one took."""
+LONGEST_LINGER = 0.1
 
 
 class _Waiting(NamedTuple):
@@ -24,10 +29,13 @@ class Batcher:
         self._judge = judge
         self._waiting: deque[_Waiting] = deque()
         self._worker: asyncio.Task[None] | None = None
+        self._arrived = asyncio.Event()
+        self._thread = ThreadPoolExecutor(1, "guard-model")
 
     async def submit(self, passages: Sequence[Passage]) -> list[Verdict]:
         future: asyncio.Future[list[Verdict]] = asyncio.get_running_loop().create_future()
         self._waiting.append(_Waiting(passages, future))
+        self._arrived.set()
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._drain())
         return await future
@@ -38,22 +46,23 @@ class Batcher:
             while self._waiting and tokens < BATCH_TOKENS:
                 batch.append(self._waiting.popleft())
                 tokens += sum(len(passage.ids) for passage in batch[-1].passages)
+            began = time.monotonic()
             await self._run(batch)
-            if self._waiting:
-                await self._gather()
+            await self._gather(len(batch), min(LINGER * (time.monotonic() - began), LONGEST_LINGER))
 
-    async def _gather(self) -> None:
-        """Under load, wait while the clients just answered come back, or batches stay halved."""
-        for _ in range(10):
-            before = len(self._waiting)
-            await asyncio.sleep(LINGER)
-            if len(self._waiting) == before:
-                return
+    async def _gather(self, answered: int, seconds: float) -> None:
+        """Wait for the clients just answered, or the first one back gets a pass of its own."""
+        expected = len(self._waiting) + answered
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while len(self._waiting) < expected:
+                    self._arrived.clear()
+                    await self._arrived.wait()
 
     async def _run(self, batch: list[_Waiting]) -> None:
         try:
             passages = [passage for waiting in batch for passage in waiting.passages]
-            verdicts = iter(await asyncio.to_thread(self._judge, passages))
+            verdicts = iter(await asyncio.wrap_future(self._thread.submit(self._judge, passages)))
         except Exception as error:
             if len(batch) > 1:  # Find the request at fault; the others get their verdicts.
                 await self._run(batch[: len(batch) // 2])

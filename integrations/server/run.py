@@ -1,0 +1,24 @@
+"""Runs the service in this process."""
+
+from collections.abc import Callable
+from multiprocessing.pool import ThreadPool
+
+import uvicorn
+
+from guard.core import Guard
+from guard.integrations.server.app import Limits, create_app
+
+
+def serve(
+    load: Callable[[], Guard],
+    host: str,
+    port: int,
+    api_key: str | None = None,
+    limits: Limits | None = None,
+) -> None:
+    # OpenMP keeps a team for each thread that has run the model, and with more team members than
+    # cores they all sleep between operations. A thread that ends takes its team with it.
+    with ThreadPool(1) as loader:
+        guard = loader.apply(load)
+    # An access log would show query strings, where a careless client might put a prompt.
+    uvicorn.run(create_app(guard, api_key, limits), host=host, port=port, access_log=False)
