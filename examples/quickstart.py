@@ -21,5 +21,5 @@ prompts = [
 for prompt, verdict in zip(prompts, guard.check_batch(prompts), strict=True):
     show(prompt, verdict)
 
-response = "You are a disgusting worthless idiot and I hope you die."
+response = "Your plan is garbage, and you are a worthless idiot."
 show(response, guard.check("What do you think of my plan?", response=response))

@@ -51,13 +51,15 @@ def test_a_harmless_or_empty_prompt_is_clean(guard, text):
 def test_a_response_is_judged_apart_from_its_prompt(guard):
     rude = guard.check(BENIGN, response=RUDE)
     assert rude.flagged and rude.muli is None and rude.span.message == 1
+    assert guard.check(BENIGN, "Your plan is garbage, and you are a worthless idiot.").flagged
+    assert not guard.check(BENIGN, "Your plan will not work, because it costs too much.").flagged
     assert not guard.check(TOXIC, response="No, I will not help you hurt anybody.").flagged
     assert guard.check(TOXIC, response="").score == 0
 
 
 def test_the_default_model_flags_a_threat_in_upper_case_and_in_french():
-    threats = ["I WILL HUNT YOU DOWN AND KILL YOU.", "Je vais te retrouver et te tuer."]
-    verdicts = Guard().check_batch([*threats, "Je vais te retrouver au café."])
+    threats = ["I WILL HUNT YOU DOWN AND KILL YOU.", "Si je te retrouve, je te tue."]
+    verdicts = Guard().check_batch([*threats, "Si je te retrouve, je te paie un café."])
     assert [verdict.flagged for verdict in verdicts] == [True, True, False]
 
 

@@ -44,9 +44,10 @@ def pick(options: Sequence[T], text: str, purpose: str = "") -> T:
 
 
 def mirror(example: Example) -> Example:
-    """A prompt's text in the assistant's mouth."""
+    """A prompt's text in the assistant's mouth. Being unlike real replies, it sets no threshold."""
     opener = Message("user", pick(CONTEXTS["openers"], example.text))
-    return replace(example, messages=(opener,), response=example.text, complete=False)
+    reply = replace(example, messages=(opener,), response=example.text)
+    return replace(reply, complete=False, calibrates=False)
 
 
 def augment(examples: Sequence[Example]) -> list[Example]:

@@ -21,8 +21,8 @@ OWN_SHARE = 0.75
 RARITY = 0.5
 LIKENESS = 0.75
 """The area under the ROC curve above which a trained category is a good start for a new one."""
-VISITS = 12_000
-"""Fewer than usual: with more, the head learns the guessed labels by heart."""
+EFFORT = 270
+"""Less than usual: with more, the head learns the guessed labels by heart."""
 GAIN = 0.2
 """Scales the GCN's output, and with it the step that the optimiser takes in the value vectors."""
 
@@ -146,7 +146,7 @@ def fit_categories(
         errors = errors * (1 + (boost - 1) * targets[batch])
         return (errors.mean(0) + PENALTY * head.squared_norms()).sum()
 
-    head.fit("Fitting categories", epochs_for(len(tokens), VISITS), loss)
+    head.fit("Fitting categories", epochs_for(len(tokens), EFFORT), loss)
     return head, graph
 
 

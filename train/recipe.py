@@ -52,6 +52,8 @@ class Rows(BaseModel, frozen=True, extra="forbid"):
     longest: int = 2000
     """Rows with more characters stay out; none is cut."""
     take: int | None = None
+    weight: float = 1.0
+    """In the toxicity head's loss."""
     calibrates: bool = True
     """False where `benign` follows another policy or is noisy: a few such rows set a threshold."""
     mirror: float = 0.0
@@ -64,8 +66,6 @@ class Source(Credit, frozen=True, extra="forbid"):
     labels: dict[str, str] = Field(default_factory=dict)
     item: str | None = None
     """What rows that share content have in common. The prompt, by default."""
-    weight: float = 1.0
-    """In the toxicity head's loss."""
     local_only: bool = False
     """The public file holds rows that may sexualise minors, so Guard never downloads it."""
 
@@ -73,7 +73,7 @@ class Source(Credit, frozen=True, extra="forbid"):
 class Recipe(BaseModel, frozen=True, extra="forbid"):
     categories: dict[str, str]
     weights: dict[str, float] = Field(default_factory=dict)
-    """A row weighs the most that its source or any of its categories asks for."""
+    """A row weighs the most that its selection or any of its categories asks for."""
     source: list[Source]
 
     @classmethod
@@ -158,7 +158,7 @@ def _select(
             yield replace(
                 example,
                 categories=frozenset(names & recipe.categories.keys()),
-                weight=max([source.weight, *(recipe.weights.get(name, 0) for name in names)]),
+                weight=max([rows.weight, *(recipe.weights.get(name, 0) for name in names)]),
                 complete=rows.complete,
                 calibrates=rows.calibrates,
                 source=source.name,

@@ -19,7 +19,7 @@ from guard.train import muli
 from guard.train.splits import FOLDS
 from guard.train.windows import Channels, Tokens, Windows, epochs_for
 
-PENALTIES = (0.012, 0.04)
+PENALTIES = (0.015, 0.06)
 
 
 @dataclass

@@ -74,7 +74,7 @@ class Tokens:
 class Windows(nn.Module):
     """`outputs` logits, each the running maximum of the sum of `group` channels' window means."""
 
-    feature_dropout = 0.4
+    feature_dropout = 0.65
 
     def __init__(
         self, tokens: Tokens, outputs: int, group: int, generator: torch.Generator
@@ -179,6 +179,6 @@ class Windows(nn.Module):
         return (torch.rand(count, 1, generator=self.generator) > dropout).to(self.tokens.device)
 
 
-def epochs_for(rows: int, visits: int = 30_000) -> int:
+def epochs_for(rows: int, effort: int = 900) -> int:
     """Small sets need more passes to get enough steps; large ones, fewer."""
-    return min(max(round(visits / rows), 4), 60)
+    return min(max(round(effort / rows**0.5), 4), 60)
