@@ -21,32 +21,14 @@ FEWEST_ROWS = 2 * FOLDS
 
 def hold_out(examples: Sequence[Example], fpr: float) -> tuple[list[Example], list[Example]]:
     """Training rows, and benign rows for calibration that share no item with them."""
-    cuts: dict[str, float] = {}
-    for side in SIDES:
-        rows = [example for example in examples if example.side == side]
-        if not rows:
-            continue
-        toxic, needed = sum(example.toxic for example in rows), rows_needed(fpr)
-        if toxic < FEWEST_ROWS or toxic == len(rows):
-            raise InputError(
-                f"{toxic:,} of the {len(rows):,} {side}s are toxic. Training needs both classes, "
-                f"with at least {FEWEST_ROWS} rows of each."
-            )
-        mixed = {example.item for example in rows if example.toxic}
-        # Items that also have a toxic row come last, since holding them out wastes that row.
-        ranks = sorted(_rank(example, mixed) for example in rows if not example.toxic)
-        if len(ranks) < needed + FEWEST_ROWS:
-            raise InputError(
-                f"A false-positive rate of {fpr:g} needs {needed:,} benign {side}s to calibrate on "
-                f"and {FEWEST_ROWS} to train on; there are {len(ranks):,}. Add rows or raise --fpr."
-            )
-        usual = min(sum(rank < CALIBRATION_SHARE for rank in ranks), MOST_CALIBRATION_ROWS)
-        cut = ranks[max(needed, min(usual, len(ranks) - FEWEST_ROWS)) - 1]
-        cuts |= {f"{side} {e.item}": cut - _rank(e, mixed) for e in rows}
-    held = [cuts[f"{example.side} {example.item}"] >= 0 for example in examples]
+    held = {
+        side: _held_items(rows, fpr)
+        for side in SIDES
+        if (rows := [example for example in examples if example.side == side])
+    }
     return (
-        [example for example, out in zip(examples, held, strict=True) if not out],
-        [example for example, out in zip(examples, held, strict=True) if out and not example.toxic],
+        [e for e in examples if e.item not in held[e.side]],
+        [e for e in examples if e.item in held[e.side] and not e.toxic],
     )
 
 
@@ -68,7 +50,28 @@ def assign_folds(examples: Sequence[Example]) -> NDArray[np.int64]:
     return folds
 
 
-def _rank(example: Example, mixed: set[str]) -> float:
-    return (
-        draw(example.item, "calibration") + (example.item in mixed) + 2 * (not example.calibrates)
-    )
+def _held_items(rows: Sequence[Example], fpr: float) -> set[str]:
+    """Of one side's rows."""
+    side, toxic, needed = rows[0].side, sum(example.toxic for example in rows), rows_needed(fpr)
+    if toxic < FEWEST_ROWS or toxic == len(rows):
+        raise InputError(
+            f"{toxic:,} of the {len(rows):,} {side}s are toxic. Training needs both classes, "
+            f"with at least {FEWEST_ROWS} rows of each."
+        )
+    if len(rows) - toxic < needed + FEWEST_ROWS:
+        raise InputError(
+            f"A false-positive rate of {fpr:g} needs {needed:,} benign {side}s to calibrate on and "
+            f"{FEWEST_ROWS} to train on; there are {len(rows) - toxic:,}. Add rows or raise --fpr."
+        )
+    mixed = {example.item for example in rows if example.toxic}
+
+    def rank(example: Example) -> float:
+        """Holding out an item that also has a toxic row wastes that row, so those come late."""
+        lateness = (example.item in mixed) + 2 * (not example.calibrates)
+        return lateness + draw(example.item, "calibration")
+
+    ranks = sorted(rank(example) for example in rows if not example.toxic)
+    usual = sum(value < CALIBRATION_SHARE for value in ranks)
+    count = max(needed, min(usual, MOST_CALIBRATION_ROWS, len(ranks) - FEWEST_ROWS))
+    items = {example.item: rank(example) for example in rows}
+    return {item for item, value in items.items() if value <= ranks[count - 1]}
