@@ -66,7 +66,7 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
             torch.from_numpy(folds[side]),
             group,
             generator,
-            options.start and split_channels(options.start, side)[-1],
+            split_channels(options.start, side)[-1] if options.start else None,
         )
         for side, rows in sides.items()
     }
