@@ -16,9 +16,13 @@ def serve(
     api_key: str | None = None,
     limits: Limits | None = None,
 ) -> None:
-    # OpenMP keeps a team for each thread that has run the model, and with more team members than
-    # cores they all sleep between operations. A thread that ends takes its team with it.
-    with ThreadPool(1) as loader:
-        guard = loader.apply(load)
+    app = create_app(_in_a_thread(load), api_key, limits)
     # An access log would show query strings, where a careless client might put a prompt.
-    uvicorn.run(create_app(guard, api_key, limits), host=host, port=port, access_log=False)
+    uvicorn.run(app, host=host, port=port, access_log=False)
+
+
+def _in_a_thread(load: Callable[[], Guard]) -> Guard:
+    """OpenMP keeps a team for each thread that has run the model, and with more team members than
+    cores they all sleep between operations. A thread that ends takes its team with it."""
+    with ThreadPool(1) as pool:  # Unlike an executor, it lets Ctrl-C end the process at once.
+        return pool.apply(load)
