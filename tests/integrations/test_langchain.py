@@ -156,7 +156,7 @@ class TestMiddleware:
         assert ("idiot" in seen) == leaks and POLITE in seen
 
     def test_a_toxic_tool_call_is_not_run(self, guard):
-        model = ToolUser(messages=iter([calling(number=1, note=f"{RUDE} {RUDE} {RUDE}")]))
+        model = ToolUser(messages=iter([calling(number=1, note=RUDE)]))
         messages = agent(guard, model, read_page).invoke(self.QUESTION)["messages"]
         assert [message.content for message in messages] == [BENIGN, REFUSAL]
 
