@@ -96,13 +96,17 @@ def reference(
 
 
 def project(hidden: Sequence[Tensor], weights: HeadWeights) -> Tensor:  # -> [tokens, channels]
-    dtype = weights.bias.dtype
-    return (normalise(hidden, dtype) @ weights.weight.to(dtype)).sum(0) + weights.bias
+    # A layer at a time, and scaled after the product, so that only one wide copy ever exists.
+    total = weights.bias
+    for layer, weight in zip(hidden, weights.weight.to(total.dtype), strict=True):
+        layer = layer.to(total.dtype)
+        total = total.addcmul(layer @ weight, inverse_rms(layer))
+    return total
 
 
-def normalise(hidden: Sequence[Tensor], dtype: torch.dtype) -> Tensor:  # [layers, tokens, width]
-    stacked = torch.stack(tuple(hidden)).to(dtype)
-    return torch.nn.functional.rms_norm(stacked, stacked.shape[-1:], eps=EPSILON)
+def inverse_rms(hidden: Tensor) -> Tensor:  # [..., width] -> [..., 1]
+    norm: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
+    return (norm.square() / hidden.shape[-1] + EPSILON).rsqrt()
 
 
 def attend(projected: Tensor) -> Tensor:

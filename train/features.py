@@ -19,7 +19,7 @@ from torch import Tensor
 from guard.console import log, progress
 from guard.defaults import cache_dir
 from guard.errors import ModelError
-from guard.kernels.head import normalise
+from guard.kernels.head import inverse_rms
 from guard.runtime.chat import Passage
 from guard.runtime.fingerprint import probe
 from guard.runtime.reader import Reader, Reading
@@ -110,7 +110,8 @@ class Features:
     def _compute(self, passages: Sequence[Passage]) -> Iterator[tuple[int, Feature]]:
         pieces: dict[int, list[Tensor]] = defaultdict(list)
         for reading in self.reader.read(passages):
-            hidden = normalise(reading.hidden, torch.float32).transpose(0, 1).bfloat16().cpu()
+            hidden = torch.stack(reading.hidden, 1).float()
+            hidden = hidden.mul_(inverse_rms(hidden)).bfloat16().cpu()
             logits = reading.logits.cpu()
             if not hidden.isfinite().all() or logits.isnan().any():
                 raise ModelError("The model's outputs are not finite. Try bfloat16 or float32.")
