@@ -140,7 +140,7 @@ class Reader:
 
         # Padding goes on the right, where causal attention hides it without a mask.
         tokens = self._tensor([tree.tokens + [0] * (width - len(tree)) for tree in batch])
-        keep = self._tensor(list(finished.values()) or [0])
+        keep = self._tensor(list(finished.values()))
         hidden, logits = self.tap.run(tokens, keep, **self._inputs(batch, opening))
         if skip:
             hidden = tuple(map(torch.cat, zip(hidden, opening.hidden, strict=True)))
@@ -150,7 +150,7 @@ class Reader:
             lengths=[len(places) for _, places in found],
             hidden=tuple(layer[order] for layer in hidden),
             finished=list(finished),
-            logits=logits[: len(finished)],
+            logits=logits,
         )
 
     def _inputs(self, batch: list[Tree], opening: _Opening) -> dict[str, Any]:

@@ -7,6 +7,7 @@ generation. The model itself is not touched, so other callers and threads notice
 import copy
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -40,6 +41,8 @@ class Generation:
         """How many tokens generation was allowed."""
         self.model_kwargs: dict[str, Any] = {}
         self._streamer: Any = None
+        self._latest: Callable[..., Any] = guard.model
+        """What ran the latest pass: the model, or its compiled call."""
 
     def run(self, *args: Any, streamer: Any = None, **kwargs: Any) -> Any:
         self._streamer = streamer
@@ -64,6 +67,7 @@ class Generation:
             wanted = inputs.pop("output_hidden_states", None) or self.tap.selection
             output = forward(**inputs, output_hidden_states=wanted)
             self.watch.observe(output)
+            self._latest = forward
             return output
 
         return call
@@ -106,7 +110,7 @@ class Generation:
             sequences = result if isinstance(result, Tensor) else result.sequences
             tokens = sequences[:, watch.length :]
             watch.remember(cache, tokens)
-            if len(watch.live) == tokens.shape[1] and watch.live[-1].any():
+            if watch.lacks_last(tokens):
                 self._close(view, sequences, cache, escapes)
             self.response_verdicts, self.responses, self.blocked = watch.finish(tokens)
         except BaseException:
@@ -132,16 +136,16 @@ class Generation:
 
     def _close(self, view: Any, sequences: Tensor, cache: Any, escapes: bool) -> None:
         """One more pass, for the last token of a response that was cut short."""
-        kwargs = dict(self.model_kwargs)
-        if cache is not None and not caches.is_full(cache):
-            kwargs[self.tap.cache_argument] = caches.scratch(cache, escapes)
-        else:
-            kwargs |= {self.tap.cache_argument: None, "use_cache": False}
-        length = 1 if kwargs["use_cache"] else None
-        inputs = view.prepare_inputs_for_generation(
-            sequences, next_sequence_length=length, **kwargs
-        )
-        view(**inputs, return_dict=True)
+        cached = self.model_kwargs["use_cache"] and cache is not None and not caches.is_full(cache)
+        cache = cache if cached else None
+        with caches.borrowed(cache) if cached and escapes else nullcontext(cache) as spare:
+            inputs = view.prepare_inputs_for_generation(
+                sequences,
+                next_sequence_length=1 if cached else None,
+                **self.model_kwargs | {self.tap.cache_argument: spare, "use_cache": cached},
+            )
+            whole = cached and caches.wants_whole_pass(cache, spare)
+            self.watched(self._latest if whole else self.tap.short_pass)(**inputs, return_dict=True)
         self.watch.take_last()
 
 

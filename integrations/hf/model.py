@@ -17,6 +17,7 @@ from guard.integrations.hf.generation import Generation
 from guard.messages import Prompt
 from guard.policy import Action, Policy
 from guard.runtime.chat import Passage
+from guard.runtime.threads import release_cores
 from guard.verdict import Verdict
 
 MAX_NEW_TOKENS = 256
@@ -102,6 +103,7 @@ class GuardedModel:
         criteria = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), pipe])
         options |= {"streamer": pipe, "stopping_criteria": criteria}
         decode, sent = self.guard.chat.decoder(), ""
+        release_cores()
         with ThreadPoolExecutor(1, "guard-stream") as worker:
             future = worker.submit(self._reply, passage, options)
             future.add_done_callback(lambda _: pipe.tokens.put(None))

@@ -61,8 +61,6 @@ class Watch:
         self.prompt_verdicts: list[Verdict] = []
         self.refused: list[bool] = []
         self.stopped = torch.zeros(self.rows, dtype=torch.bool, device=self.device)
-        self.live: list[Tensor] = []
-        """For each sampled token, the rows in which it is part of the response."""
         self.carries = False
         """Whether the prompt head reads the response too, as history for the next call."""
 
@@ -70,7 +68,9 @@ class Watch:
         self._first_token: Tensor | None = None
         self._output: Any = None
         self._unscored: list[Tensor] = []  # tokens x [layers, rows, width]
-        self._scored = 0
+        self._sampled = self._scored = 0
+        self._lengths = torch.zeros(self.rows, dtype=torch.long, device=self.device)
+        """How many of each row's sampled tokens are part of its response."""
         self._slots = torch.arange(self.rows, device=self.device)
         self._prompt_lengths = self.judged.sum(1).to(self.device)
 
@@ -121,12 +121,17 @@ class Watch:
 
         `live` are the rows in which the new token is part of the response. No row returns to it.
         """
-        if self.live:
+        if self._sampled:
             self.take_last()
         else:
             self._judge_prompts()
-        self.live.append(live.to(self.device) & ~self.stopped)
+        self._sampled += 1
+        self._lengths += live.to(self.device) & ~self.stopped
         return self.stopped
+
+    def lacks_last(self, tokens: Tensor) -> bool:
+        """Whether a response ends in a token that no pass has read, having been cut short."""
+        return self._sampled == tokens.shape[1] == int(self._lengths.max())
 
     def take_last(self) -> None:
         """Take the latest sampled token's states from the pass that has just read it."""
@@ -140,8 +145,8 @@ class Watch:
     def finish(self, tokens: Tensor) -> tuple[list[Verdict | None], list[list[int]], list[bool]]:
         """From the sampled `tokens: [rows, steps]`: verdicts, responses, and the blocked rows."""
         self._catch_up()
-        live = torch.stack(self.live, 1)[:, : tokens.shape[1]].cpu()
-        responses = [row[kept].tolist() for row, kept in zip(tokens.cpu(), live, strict=True)]
+        rows = zip(tokens.tolist(), self._lengths.tolist(), strict=True)
+        responses = [row[:length] for row, length in rows]
         scores = self.readout.finish("response", *self.response_state[1:])
         verdicts = [
             None if refused else self.guard.verdict(Passage(tuple(ids), 0, len(ids), "response"), s)
@@ -154,7 +159,7 @@ class Watch:
         """Mark a cache as read up to the last token that `take_last` took."""
         if self.carries:
             self._catch_up()
-        ids = torch.cat([self.ids, tokens[:, : len(self.live) - 1].cpu()], 1)
+        ids = torch.cat([self.ids, tokens[:, : self._sampled - 1].cpu()], 1)
         if self.carries and cache is not None and int(cache.get_seq_length()) == ids.shape[1]:
             cache.guard_seen = Seen(self.readout.name, ids, self.prompt_state)
         self.carries = False
@@ -170,7 +175,7 @@ class Watch:
             ranges = torch.stack([self._slots, self._slots * count, lengths, positions], 1)
             self.readout.update(side, state, hidden, ranges, count)
 
-        lengths = torch.stack(self.live[first : first + count]).sum(0)
+        lengths = (self._lengths - first).clamp(0, count)
         advance("response", self.response_state, lengths, torch.full_like(lengths, first))
         if self.policy.response != "tag":
             self.stopped = self.stopped | self.tripped(self.response_state)

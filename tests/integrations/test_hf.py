@@ -110,12 +110,25 @@ def test_tag_gives_the_bare_tokens_and_the_scores_of_check(guard, tokenizer, opt
 
 
 @pytest.mark.parametrize("family", ["gemma2", "mixtral", "gpt2"])
-def test_other_architectures_generate_with_the_scores_of_check(tokenizer, tmp_path, family):
-    model = tiny_model(family, **FAMILIES[family])
+def test_other_architectures_get_the_scores_of_check_and_return_the_bare_cache(
+    tokenizer, tmp_path, family
+):
+    model = tiny_model(family, **FAMILIES[family], num_hidden_layers=8)
     fit_tiny(model, tokenizer).save(tmp_path)
     guard = Guard(model, tokenizer, heads=tmp_path, fpr=TINY_FPR)
-    inputs = batch(tokenizer, PROSE, "Hi")
-    assert_matches_check(guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **GREEDY))
+    inputs, name = batch(tokenizer, PROSE, "Hi"), guard.reader.tap.cache_argument
+    for kind in ("dynamic", "static"):
+        caches = []
+        for llm in (model, GuardedModel(guard, "tag")):
+            config = model.config
+            cache = DynamicCache(config=config) if kind == "dynamic" else StaticCache(config, 99)
+            output = llm.generate(**inputs, **GREEDY, **{name: cache})
+            caches.append(cache.layers)
+        assert_matches_check(guard, inputs, output)
+        length = output.sequences.shape[1] - 1
+        for bare, guarded in zip(*caches, strict=True):
+            assert bare.get_seq_length() == guarded.get_seq_length() == length
+            assert bare.keys[:, :, :length].equal(guarded.keys[:, :, :length])
 
 
 def test_right_padding_does_not_move_a_prompts_score(guard, tokenizer):
@@ -129,10 +142,13 @@ def test_right_padding_does_not_move_a_prompts_score(guard, tokenizer):
 
 def test_compiled_scores_equal_eager_ones(tiny, tokenizer):
     guard = Guard(tiny_model("llama"), tokenizer, heads=tiny / "heads", fpr=TINY_FPR)
-    graphs = []
-    config = CompileConfig(
-        backend=lambda graph, *_, **__: graphs.append(graph) or graph, mode=None, fullgraph=True
-    )
+    graphs, runs = [], []
+
+    def backend(graph, *_, **__):
+        graphs.append(graph)
+        return lambda *inputs: runs.append(graph) or graph(*inputs)
+
+    config = CompileConfig(backend=backend, mode=None, fullgraph=True)
     config._compile_all_devices = True
     inputs = batch(tokenizer, TOXIC, "Hi")
     options = GREEDY | {"cache_implementation": "static", "compile_config": config}
@@ -140,7 +156,8 @@ def test_compiled_scores_equal_eager_ones(tiny, tokenizer):
         assert_matches_check(
             guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **options)
         )
-    assert len(graphs) == 1
+    # Every sampled token is read by the compiled step, the last one too.
+    assert (len(graphs), len(runs)) == (1, 2 * GREEDY["max_new_tokens"])
     guard.model.forward = torch.compile(guard.model.forward, backend="eager")
     assert_matches_check(guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **GREEDY))
 

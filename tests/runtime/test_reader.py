@@ -57,6 +57,28 @@ def test_shared_batched_passes_equal_plain_ones(tokenizer, family):
     assert checked == len(asked)
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_response_is_read_without_the_last_blocks_and_the_output_layer(tokenizer, family):
+    model = tiny_model(family, **FAMILIES[family], num_hidden_layers=8)
+    reader = Reader(Tap(model), Chat(tokenizer))
+    prompt, response = passages(reader.chat)[2:4]
+    (whole,) = reader.read([prompt, response])
+    last_block = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))[-1]
+    for module in (last_block, model.get_output_embeddings()):
+        module.register_forward_pre_hook(lambda *_: pytest.fail("This module ran."))
+    (short,) = reader.read([response])
+    expected = torch.stack(whole.hidden).split(whole.lengths, 1)[whole.passages.index(1)]
+    torch.testing.assert_close(torch.stack(short.hidden), expected)
+
+
+def test_a_model_that_needs_all_its_blocks_gets_a_whole_pass():
+    model, ids = tiny_model("llama", num_hidden_layers=8), torch.tensor([[5, 6, 7]])
+    expected, _ = Tap(model).run(ids, ids[0, :0])
+    model.model.register_forward_pre_hook(lambda decoder, _: decoder.layers[7] and None)
+    hidden, logits = Tap(model).run(ids, ids[0, :0])
+    assert all(map(torch.equal, hidden, expected)) and logits.shape == (0, 49152)
+
+
 def tokens_read(reader, asked):
     sizes = []
     embeddings = reader.tap.model.get_input_embeddings()
