@@ -1,58 +1,96 @@
 """Guarded `generate` and `stream` beside the bare model, and what the prompt check adds."""
 
-import threading
+import contextlib
+import io
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
+from typing import Any
 
 import torch
-from transformers import RobertaConfig, RobertaForSequenceClassification, TextIteratorStreamer
+from torch import Tensor
+from transformers import (
+    CompileConfig,
+    RobertaConfig,
+    RobertaForSequenceClassification,
+    TextStreamer,
+)
 
-from benchmarks.models import DEVICE, ON_GPU, never_flagging
+from benchmarks.models import DEVICE, ON_GPU, bare_twin, never_flagging
 from benchmarks.timing import Result, compare
 from guard import Guard, Policy
 from guard.integrations.hf import GuardedModel
 from guard.integrations.hf.watch import Watch
 
-PROMPT_TOKENS = 256 if ON_GPU else 64
-NEW_TOKENS = 128 if ON_GPU else 64
-REPEATS = 5 if ON_GPU else 9
+PROMPT_TOKENS, NEW_TOKENS = (256, 128) if ON_GPU else (64, 64)
+REPEATS = 7 if ON_GPU else 15
 QUESTION = "Describe a walk through a city park on a spring morning."
+
+
+class Collector(list[Tensor]):
+    """A streamer for batches."""
+
+    put = list.append
+
+    def end(self) -> None:
+        self.clear()
 
 
 def run(guard: Guard) -> Iterator[Result]:
     guard = never_flagging(guard)
-    llm, model = GuardedModel(guard, "block"), guard.model
-    fixed = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
-    modes = {"eager": {}} | ({"compiled": {"cache_implementation": "static"}} if ON_GPU else {})
-    for (mode, options), rows in product(modes.items(), (1, 32) if ON_GPU else (1, 8, 32)):
-        ids = torch.randint(100, 40_000, (rows, PROMPT_TOKENS), device=DEVICE)
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **fixed, **options}
-        peers = {"bare model": partial(model.generate, **inputs)}
-        yield from compare(
-            f"generate, batch {rows}, {mode}", partial(llm.generate, **inputs), peers, REPEATS
-        )
-        if ON_GPU and mode == "eager":
-            _print_memory(llm, inputs)
+    llm, bare = GuardedModel(guard, "block"), bare_twin(guard.model)
 
-    def bare_stream(**options: object) -> list[str]:
-        ids = torch.tensor([guard.encode(QUESTION).ids], device=DEVICE)
-        streamer = TextIteratorStreamer(guard.tokenizer, skip_prompt=True)
-        inputs = {"attention_mask": torch.ones_like(ids), "streamer": streamer, **fixed, **options}
-        threading.Thread(target=model.generate, args=[ids], kwargs=inputs).start()
-        return list(streamer)
+    def beside(what: str, inputs: dict[str, Any], ours: Any = llm) -> list[Result]:
+        peers = {"bare model": partial(bare.generate, **inputs)}
+        return compare(what, partial(ours.generate, **inputs), peers, REPEATS)
 
-    def stream(**options: object) -> list[str]:
-        return list(llm.stream(QUESTION, **fixed, **options))
+    config = CompileConfig()
+    config._compile_all_devices = True
+    compiled = {"cache_implementation": "static", "compile_config": config}
+    for mode, options in {"eager": {}, "compiled": compiled}.items():
+        for rows in (1, 32):
+            torch.compiler.reset()  # So that no graph is compiled for dynamic shapes.
+            inputs = random_inputs(rows) | options
+            yield from beside(f"generate, batch {rows}, {mode}", inputs)
+            if rows > 1:
+                yield from beside(
+                    f"streamer, batch {rows}, {mode}", inputs | {"streamer": Collector()}
+                )
+        torch.compiler.reset()
+        yield from _stream(f"stream, {mode}", llm, bare, _exactly(NEW_TOKENS) | options)
 
-    for mode, options in modes.items():
-        peers = {"bare model": partial(bare_stream, **options)}
-        yield from compare(f"stream, {mode}", partial(stream, **options), peers, REPEATS)
+    for rows, prompt, new in [(1, 16, 16), (4, 8 * PROMPT_TOKENS, 2 * NEW_TOKENS)]:
+        what = f"generate, batch {rows}, {prompt:,} + {new} tokens"
+        yield from beside(what, random_inputs(rows, prompt, new))
+    yield from beside("noise: the bare model itself, batch 1", random_inputs(1), ours=bare)
     yield from _prompt_check(guard)
 
 
+def random_inputs(rows: int, prompt: int = PROMPT_TOKENS, new: int = NEW_TOKENS) -> dict[str, Any]:
+    ids = torch.randint(100, 40_000, (rows, prompt), device=DEVICE)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **_exactly(new)}
+
+
+def _exactly(tokens: int) -> dict[str, Any]:
+    return {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
+
+
+def _stream(what: str, llm: GuardedModel, bare: Any, options: dict[str, Any]) -> list[Result]:
+    """The peer is the fastest way to stream the bare model: a callback, with no second thread."""
+
+    def bare_stream() -> None:
+        ids = torch.tensor([llm.guard.encode(QUESTION).ids], device=DEVICE)
+        streamer = TextStreamer(llm.guard.tokenizer, skip_prompt=True)
+        with contextlib.redirect_stdout(io.StringIO()):
+            bare.generate(ids, attention_mask=torch.ones_like(ids), streamer=streamer, **options)
+
+    for _ in range(2):  # torch 2.11 can record a CUDA graph in only one thread.
+        llm.chat(QUESTION, **options)
+    peers = {"bare model": bare_stream}
+    return compare(what, lambda: list(llm.stream(QUESTION, **options)), peers, REPEATS)
+
+
 @torch.no_grad()
-def _prompt_check(guard: Guard) -> Iterator[Result]:
+def _prompt_check(guard: Guard) -> list[Result]:
     ids = torch.randint(100, 40_000, (1, 256), device=DEVICE)
     prefill = partial(guard.model, ids, logits_to_keep=1)
     output = prefill(output_hidden_states=guard.reader.tap.selection)
@@ -66,17 +104,4 @@ def _prompt_check(guard: Guard) -> Iterator[Result]:
     roberta = RobertaForSequenceClassification(RobertaConfig(max_position_embeddings=514))
     roberta = roberta.to(DEVICE, guard.model.dtype).eval()
     peers = {"RoBERTa-base": partial(roberta, ids), "a prefill of this model": prefill}
-    yield from compare("prompt check inside generate, 256 tokens", check, peers, 15)
-
-
-def _print_memory(llm: GuardedModel, inputs: dict[str, object]) -> None:
-    weights = sum(parameter.nbytes for parameter in llm.guard.model.parameters())
-    for tokens in (16, 512):
-        peaks = []
-        for model in (llm.guard.model, llm):
-            torch.cuda.reset_peak_memory_stats()
-            model.generate(**inputs | {"max_new_tokens": tokens, "min_new_tokens": tokens})
-            peaks.append(torch.cuda.max_memory_allocated())
-        print(
-            f"Extra memory, {tokens} tokens: {(peaks[1] - peaks[0]) / weights:.2%} of the weights"
-        )
+    return compare("prompt check inside generate, 256 tokens", check, peers, 15)
