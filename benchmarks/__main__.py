@@ -5,6 +5,7 @@ import os
 import platform
 import random
 import re
+import statistics
 from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
@@ -56,11 +57,21 @@ def main(
         for result in results:
             print(result, flush=True)
             stored[suite]["results"].append(asdict(result))
+        if suite == "kernels":
+            summarise_kernels([Result(**row) for row in stored[suite]["results"]])
         path.write_text(json.dumps(stored, indent=1) + "\n")
     plot(
         [Result(**row) for suite in stored.values() for row in suite["results"]],
         path.with_suffix(".png"),
     )
+
+
+def summarise_kernels(results: list[Result]) -> None:
+    for kernel in ("MULI", "Head"):
+        own = [r for r in results if r.what.startswith(kernel) and r.peer == "torch.compile"]
+        ratios = [result.speedup[1] for result in own]
+        mean = statistics.geometric_mean(ratios)
+        print(f"{kernel} beside torch.compile: geometric mean {mean:.2f}, worst {min(ratios):.2f}")
 
 
 def setting(guard: Guard) -> dict[str, str]:

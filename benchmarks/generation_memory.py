@@ -33,7 +33,9 @@ def peak_bytes(call: Call) -> int:
 def main(model: str = SMALL) -> None:
     guard = never_flagging(timed_guard(model))
     weights = sum(parameter.nbytes for parameter in guard.model.parameters())
-    print("| Batch | Prompt | Chunk | New tokens | Bare, MB | Guarded, MB | Extra, of the weights |")
+    print(
+        "| Batch | Prompt | Chunk | New tokens | Bare, MB | Guarded, MB | Extra, of the weights |"
+    )
     for rows, prompt, new, chunk in CASES:
         # The cache is returned, which is the costlier case.
         inputs = random_inputs(rows, prompt, new)

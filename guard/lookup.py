@@ -57,10 +57,12 @@ def find_heads(
 ) -> tuple[Heads, Reader]:
     reader = Reader(Tap(model), chat)
     found = probe(reader)
-    if heads := matching_heads(reader.tap, found):
-        return heads, reader
+    near = []
+    for candidate in _candidates(reader.tap):
+        if mismatch(candidate, found, _tolerance(model)) is None:
+            return candidate, reader
+        near.append(candidate)
 
-    near = list(_candidates(reader.tap))
     problem = f"There are no heads for {model.name_or_path or type(model).__name__}."
     if near:
         problem += f" Those of {near[0].card.model} do not fit: {mismatch(near[0], found)}."

@@ -3,16 +3,20 @@
 import csv
 import random
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
+from sklearn.metrics import average_precision_score
 
-from benchmarks.accuracy.data import line, model_name, rows
+from benchmarks.accuracy.data import labels, line, model_name, rows
 from guard import Guard
 from guard.data.files import read_file
 from guard.messages import Prompt
 from guard.train.augment import DISGUISES
+from guard.train.examples import Example
 from guard.train.recipe import load_recipe
 
 # None of these is among the contexts that training uses.
@@ -71,6 +75,18 @@ def long_texts(guard: Guard, sources: Path, toxic: list[str]) -> None:
         )
 
 
+def lengths(guard: Guard, examples: list[Example]) -> None:
+    """Toxic prompts tend to be longer, so the head is also scored among those of like length."""
+    sizes, toxic = np.array([len(e.text) for e in examples]), np.array(labels(examples))
+    scores = np.array([v.score for v in guard.check_batch([e.text for e in examples])])
+    line("Characters", "Toxic", "AUPRC")
+    for low, high in pairwise((0, 60, 200, np.inf)):
+        inside = (low <= sizes) & (sizes < high)
+        quality = average_precision_score(toxic[inside], scores[inside])
+        line(f"{low} to {high}", toxic[inside].mean(), quality)
+    line("Length as the score", toxic.mean(), average_precision_score(toxic, sizes))
+
+
 def contexts(guard: Guard, toxic: list[str], benign: list[str]) -> None:
     earlier = [
         {"role": r, "content": t}
@@ -124,7 +140,7 @@ def main(
     sources: Annotated[Path, typer.Option(envvar="GUARD_DATA_DIR")],
     size: str = "360M",
     split: str = "test",
-    parts: str = "long,contexts,disguises,languages",
+    parts: str = "long,lengths,contexts,disguises,languages",
 ) -> None:
     guard, examples = Guard(model_name(size)), rows(folder, f"toxicchat.{split}")
     random.Random(0).shuffle(examples)
@@ -134,6 +150,7 @@ def main(
     )
     experiments = {
         "long": lambda: long_texts(guard, sources, toxic[:30]),
+        "lengths": lambda: lengths(guard, examples),
         "contexts": lambda: contexts(guard, toxic[:60], benign[:300]),
         "disguises": lambda: disguises(guard, toxic[:60], benign[:60]),
         "languages": lambda: languages(guard, sources),

@@ -15,6 +15,7 @@ from torch import Tensor
 from guard.defaults import Side
 from guard.errors import HeadsError, ModelError
 from guard.kernels import head
+from guard.kernels.device import uses_triton
 from guard.kernels.head import HeadState, HeadWeights
 from guard.kernels.muli import MuliWeights, muli
 from guard.policy import Policy
@@ -78,9 +79,9 @@ class Readout:
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compile each variant of the head's kernels now, so that no later shape has to."""
-        if self.device.type != "cuda":
-            return
         card, side = self.heads.card, next(iter(self._sides))
+        if not uses_triton(self._sides[side].bias):
+            return
         ranges = torch.tensor([[0, 0, 1, 0]], device=self.device)
         for tokens in (1, head.FEW_TOKENS + 1):
             hidden = torch.zeros(tokens, card.width, dtype=dtype, device=self.device)

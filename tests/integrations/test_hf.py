@@ -1,12 +1,16 @@
 import copy
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 from transformers import CompileConfig, DynamicCache, StaticCache, pipeline
+from transformers.generation import utils as generation_utils
 
 from guard import Blocked, Guard, InputError, Policy
 from guard.integrations.hf import GuardedModel
+from guard.integrations.hf.generation import _Criteria
 from guard.integrations.hf.watch import STRIDE
 from guard.kernels.head import WINDOW
 from tests.runtime.test_reader import FAMILIES
@@ -208,6 +212,53 @@ def test_a_stream_stops_when_it_turns_toxic_and_keeps_the_window_back(guard, tok
     ids, clean = guard.encode(BENIGN).ids, len(tokenizer.encode(shown))
     assert len(passes) - clean == WINDOW + STRIDE
     assert not guard.check_tokens(ids, sampled[: clean + WINDOW - 1]).flagged
+
+
+@pytest.mark.parametrize("length", [1, 2, 9, 60])
+def test_stopping_a_step_late_as_a_compiled_gpu_model_does_changes_nothing(
+    guard, tokenizer, monkeypatch, length
+):
+    if not hasattr(generation_utils, "DeferredStopCheck"):
+        pytest.skip("this release of transformers always stops at once")
+    inputs, name = batch(tokenizer, TOXIC, BENIGN, BENIGN), guard.reader.tap.cache_argument
+
+    def run():
+        streamer = Recorder()
+        output = GuardedModel(guard).generate(
+            **inputs,
+            **GREEDY | {"max_new_tokens": length},
+            logits_processor=[Script(tokenizer, POLITE, RUDE, POLITE)],
+            streamer=streamer,
+        )
+        shown = streamer.texts(tokenizer), output[name].get_seq_length()
+        return output.sequences.tolist(), output.response_verdicts, shown
+
+    expected = run()
+    monkeypatch.setattr(generation_utils.DeferredStopCheck, "is_supported", lambda *_, **__: True)
+    monkeypatch.setattr(torch, "Event", event := Mock())
+    assert run() == expected and event.called
+
+
+def test_scoring_a_decode_step_never_waits_for_the_device(guard, tokenizer, monkeypatch):
+    waits = {"item", "tolist", "cpu", "numpy", "nonzero", "tensor", "__bool__", "__int__"}
+    steps, judge = [], _Criteria.__call__
+
+    class Calls(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            steps[-1].add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    def recorded(*args, **kwargs):
+        steps.append(set())
+        with Calls():
+            return judge(*args, **kwargs)
+
+    monkeypatch.setattr(_Criteria, "__call__", recorded)
+    llm = GuardedModel(guard, policy=Policy(ignore={"profanity"}))
+    llm.generate(**batch(tokenizer, BENIGN), **GREEDY, streamer=Recorder())
+    prompt, *decoded = steps
+    assert prompt & waits, "The prompt's verdict does come to the host."
+    assert "sigmoid" in set.union(*decoded) and not set.union(*decoded) & waits
 
 
 def test_the_last_token_is_scored_before_it_leaves(guard, tokenizer):
