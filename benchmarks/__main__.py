@@ -24,7 +24,7 @@ from guard.train.examples import read_examples
 from guard.train.recipe import load_recipe
 
 RESULTS = Path(__file__).with_name("results")
-SUITES = ("kernels", "generation", "bulk")
+SUITES = ("kernels", "bulk", "generation")
 
 
 def main(

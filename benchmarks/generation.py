@@ -15,11 +15,12 @@ from transformers import (
     TextStreamer,
 )
 
-from benchmarks.models import DEVICE, ON_GPU, bare_twin, never_flagging
+from benchmarks.models import DEVICE, ON_GPU, never_flagging
 from benchmarks.timing import Result, compare
 from guard import Guard, Policy
 from guard.integrations.hf import GuardedModel
 from guard.integrations.hf.watch import Watch
+from guard.runtime.tap import Hear
 
 PROMPT_TOKENS, NEW_TOKENS = (256, 128) if ON_GPU else (64, 64)
 REPEATS = 7 if ON_GPU else 15
@@ -37,32 +38,31 @@ class Collector(list[Tensor]):
 
 def run(guard: Guard) -> Iterator[Result]:
     guard = never_flagging(guard)
-    llm, bare = GuardedModel(guard, "block"), bare_twin(guard.model)
+    llm, bare = GuardedModel(guard, "block"), guard.model
 
     def beside(what: str, inputs: dict[str, Any], ours: Any = llm) -> list[Result]:
         peers = {"bare model": partial(bare.generate, **inputs)}
         return compare(what, partial(ours.generate, **inputs), peers, REPEATS)
 
-    config = CompileConfig()
-    config._compile_all_devices = True
-    compiled = {"cache_implementation": "static", "compile_config": config}
-    for mode, options in {"eager": {}, "compiled": compiled}.items():
+    def every_interface(mode: str, **options: Any) -> Iterator[Result]:
         for rows in (1, 32):
             torch.compiler.reset()  # So that no graph is compiled for dynamic shapes.
             inputs = random_inputs(rows) | options
             yield from beside(f"generate, batch {rows}, {mode}", inputs)
-            if rows > 1:
-                yield from beside(
-                    f"streamer, batch {rows}, {mode}", inputs | {"streamer": Collector()}
-                )
+        yield from beside(f"streamer, batch {rows}, {mode}", inputs | {"streamer": Collector()})
         torch.compiler.reset()
         yield from _stream(f"stream, {mode}", llm, bare, _exactly(NEW_TOKENS) | options)
 
+    yield from _prompt_check(guard)
+    yield from beside("noise: the bare model itself, batch 1", random_inputs(1), ours=bare)
     for rows, prompt, new in [(1, 16, 16), (4, 8 * PROMPT_TOKENS, 2 * NEW_TOKENS)]:
         what = f"generate, batch {rows}, {prompt:,} + {new} tokens"
         yield from beside(what, random_inputs(rows, prompt, new))
-    yield from beside("noise: the bare model itself, batch 1", random_inputs(1), ours=bare)
-    yield from _prompt_check(guard)
+    yield from every_interface("eager")
+    # Last, since it leaves transformers' hooks on the model, and they would slow an eager peer.
+    config = CompileConfig()
+    config._compile_all_devices = True
+    yield from every_interface("compiled", cache_implementation="static", compile_config=config)
 
 
 def random_inputs(rows: int, prompt: int = PROMPT_TOKENS, new: int = NEW_TOKENS) -> dict[str, Any]:
@@ -93,12 +93,18 @@ def _stream(what: str, llm: GuardedModel, bare: Any, options: dict[str, Any]) ->
 def _prompt_check(guard: Guard) -> list[Result]:
     ids = torch.randint(100, 40_000, (1, 256), device=DEVICE)
     prefill = partial(guard.model, ids, logits_to_keep=1)
-    output = prefill(output_hidden_states=guard.reader.tap.selection)
+    hidden: list[Tensor] = []
+    output = guard.reader.tap.observe(guard.model, hidden.append, input_ids=ids, logits_to_keep=1)
+
+    def replay(hear: Hear) -> object:
+        for layer in hidden:
+            hear(layer)
+        return output
 
     def check() -> None:
         watch = Watch(guard, Policy(), ids, None, None)
         watch.begin(None, escapes=False)
-        watch.observe(output)
+        watch.observe(replay)
         watch.step(ids[:, 0] > 0)
 
     roberta = RobertaForSequenceClassification(RobertaConfig(max_position_embeddings=514))

@@ -1,11 +1,10 @@
 """The guards that are timed: real weights on a CPU, and Llama-3-8B's shapes on a GPU."""
 
-import copy
 import tempfile
 from dataclasses import replace
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from guard import Guard
 from guard.kernels.head import HeadWeights
@@ -34,14 +33,6 @@ LLAMA_8B = {
 
 def timed_guard(model: str) -> Guard:
     return random_guard(LLAMA_8B, model) if ON_GPU else Guard(model)
-
-
-def bare_twin(model: PreTrainedModel) -> PreTrainedModel:
-    """The same weights, without the idle hooks that transformers adds to report hidden states."""
-    twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
-    for module in twin.modules():
-        module._forward_hooks.clear()
-    return twin
 
 
 def random_head(width: int, device: torch.device) -> HeadWeights:

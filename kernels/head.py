@@ -57,30 +57,88 @@ class HeadState(NamedTuple):
         )
 
 
-def head(
-    hidden: Sequence[Tensor],  # layers x [tokens, width]
-    ranges: Tensor,  # [rows, 4], int64: slot, first token in `hidden`, length, its position
+class Projection(NamedTuple):
+    """Hidden states, reduced to the few numbers that the head needs. Splits are to be summed."""
+
+    products: Tensor  # [tokens, layers, splits, channels]: hidden @ weight
+    squares: Tensor  # [tokens, layers, splits]: the squared norms
+
+
+def project(hidden: Sequence[Tensor], weight: Tensor) -> Projection:
+    """`hidden` is layers x [tokens, width], and `weight` has the same layers."""
+    if not uses_triton(weight):
+        return project_reference(hidden, weight)
+    from guard.kernels.head_triton import launch_project
+
+    with torch.cuda.device(weight.device):
+        return launch_project(hidden, weight)
+
+
+def pool(
+    projection: Projection,
+    ranges: Tensor,  # [rows, 4], int64: slot, first token in `projection`, length, its position
     longest: int,  # at least every length; a host value, so that nothing waits for the device
     weights: HeadWeights,
     state: HeadState,
 ) -> None:
     """Advance each row's slot, in place, by its tokens. No two rows may share a slot."""
-    if not uses_triton(hidden[0]):
-        return reference(hidden, ranges, longest, weights, state)
-    from guard.kernels.head_triton import launch
+    if not uses_triton(ranges):
+        return pool_reference(projection, ranges, longest, weights, state)
+    from guard.kernels.head_triton import launch_pool
 
-    with torch.cuda.device(hidden[0].device):
-        return launch(hidden, ranges, longest, weights, state)
+    with torch.cuda.device(ranges.device):
+        return launch_pool(projection, ranges, longest, weights, state)
+
+
+def head(
+    hidden: Sequence[Tensor], ranges: Tensor, longest: int, weights: HeadWeights, state: HeadState
+) -> None:
+    pool(project(hidden, weights.weight), ranges, longest, weights, state)
+
+
+class Projector:
+    """Takes a pass's layers as they come, and keeps only the projection of a large one."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+        self._few: list[Tensor] = []
+        self._parts: list[Projection] = []
+
+    def add(self, layer: Tensor) -> None:
+        if len(layer) <= FEW_TOKENS:  # One launch for all of them is faster.
+            self._few.append(layer)
+        else:
+            self._parts.append(project([layer], self._weight[len(self._parts), None]))
+
+    def result(self) -> Projection:
+        if self._few:
+            return project(self._few, self._weight)
+        return Projection(*(torch.cat(part, 1) for part in zip(*self._parts, strict=True)))
 
 
 def reference(
     hidden: Sequence[Tensor], ranges: Tensor, longest: int, weights: HeadWeights, state: HeadState
 ) -> None:
+    pool_reference(project_reference(hidden, weights.weight), ranges, longest, weights, state)
+
+
+def project_reference(hidden: Sequence[Tensor], weight: Tensor) -> Projection:
+    products, norms = [], []
+    # A layer at a time, so that only one is ever held in float32.
+    for layer, matrix in zip(map(Tensor.float, hidden), weight.float(), strict=True):
+        products.append(layer @ matrix)
+        norms.append(torch.linalg.vector_norm(layer, dim=1, keepdim=True))
+    return Projection(torch.stack(products, 1)[:, :, None], torch.stack(norms, 1).square())
+
+
+def pool_reference(
+    projection: Projection, ranges: Tensor, longest: int, weights: HeadWeights, state: HeadState
+) -> None:
     slots, starts, lengths, positions = ranges[:, :, None].unbind(1)  # each [rows, 1]
     slots = slots[:, 0]
     steps = torch.arange(max(longest, WINDOW - 1), device=ranges.device)
     live = steps[:longest] < lengths
-    terms = attend(project(hidden, weights))[(starts + steps[:longest]) * live]
+    terms = attend(channels(projection, weights))[(starts + steps[:longest]) * live]
     terms = torch.cat([state.tail[slots], terms], 1)
 
     means, count = rolling_means(terms), state.categories.shape[1]
@@ -95,18 +153,9 @@ def reference(
     state.tail[slots] = terms.take_along_dim((lengths + steps[: WINDOW - 1])[..., None], 1)
 
 
-def project(hidden: Sequence[Tensor], weights: HeadWeights) -> Tensor:  # -> [tokens, channels]
-    # A layer at a time, and scaled after the product, so that only one wide copy ever exists.
-    total = weights.bias
-    for layer, weight in zip(hidden, weights.weight.to(total.dtype), strict=True):
-        layer = layer.to(total.dtype)
-        total = total.addcmul(layer @ weight, inverse_rms(layer))
-    return total
-
-
-def inverse_rms(hidden: Tensor) -> Tensor:  # [..., width] -> [..., 1]
-    norm: Tensor = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)
-    return (norm.square() / hidden.shape[-1] + EPSILON).rsqrt()
+def channels(projection: Projection, weights: HeadWeights) -> Tensor:  # -> [tokens, channels]
+    scale = (projection.squares.sum(2) / weights.weight.shape[1] + EPSILON).rsqrt()
+    return (projection.products * scale[..., None, None]).sum((1, 2)) + weights.bias
 
 
 def attend(projected: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from guard.kernels import head
-from guard.kernels.head import HeadState, HeadWeights
+from guard.kernels.head import HeadState, HeadWeights, Projection
 
 # Keep to 32 rows: with 64 and a pipelined loop, a tile that feeds both `tl.dot` and the sum of
 # squares has given results that changed from run to run on an H100.
@@ -174,18 +174,16 @@ def pool_kernel(
             tl.store(kept + PAIRS, last_weighted, cells)
 
 
-def launch(
-    hidden: Sequence[Tensor], ranges: Tensor, longest: int, weights: HeadWeights, state: HeadState
-) -> None:
+def launch_project(hidden: Sequence[Tensor], weight: Tensor) -> Projection:
     hidden = tuple(layer.contiguous() for layer in hidden)
-    tokens, (layers, width, channels) = len(hidden[0]), weights.weight.shape
+    tokens, (layers, width, channels) = len(hidden[0]), weight.shape
     splits = SPLITS_FOR_FEW if tokens <= head.FEW_TOKENS else 1
-    padded = max(16, triton.next_power_of_2(channels // 2))
-    products = ranges.new_empty(tokens, layers, splits, channels, dtype=torch.float32)
-    squares = ranges.new_empty(tokens, layers, splits, dtype=torch.float32)
+    padded = _padded_pairs(channels)
+    products = weight.new_empty(tokens, layers, splits, channels, dtype=torch.float32)
+    squares = weight.new_empty(tokens, layers, splits, dtype=torch.float32)
     project_kernel[triton.cdiv(tokens, PROJECT_ROWS), layers, splits](
         hidden,
-        weights.weight,
+        weight,
         products,
         squares,
         tokens,
@@ -197,9 +195,15 @@ def launch(
         # Tiles of float32 or of many categories must still fit in shared memory.
         PROJECT_DEPTH if hidden[0].element_size() == 2 and padded <= 32 else 32,
     )
+    return Projection(products, squares)
+
+
+def launch_pool(
+    projection: Projection, ranges: Tensor, longest: int, weights: HeadWeights, state: HeadState
+) -> None:
+    layers, width, channels = weights.weight.shape
     pool_kernel[len(ranges), triton.cdiv(longest, POOL_ROWS - head.WINDOW + 1)](
-        products,
-        squares,
+        *(part.contiguous() for part in projection),
         ranges.contiguous(),
         weights.bias,
         weights.offset,
@@ -208,7 +212,11 @@ def launch(
         width,
         channels // 2,
         state.categories.shape[1],
-        splits,
-        padded,
+        projection.squares.shape[2],
+        _padded_pairs(channels),
         POOL_ROWS,
     )
+
+
+def _padded_pairs(channels: int) -> int:
+    return max(16, int(triton.next_power_of_2(channels // 2)))

@@ -19,7 +19,7 @@ from torch import Tensor
 from guard.console import log, progress
 from guard.defaults import cache_dir
 from guard.errors import ModelError
-from guard.kernels.head import inverse_rms
+from guard.kernels.head import EPSILON
 from guard.runtime.chat import Passage
 from guard.runtime.fingerprint import probe
 from guard.runtime.reader import Reader, Reading
@@ -111,7 +111,7 @@ class Features:
         pieces: dict[int, list[Tensor]] = defaultdict(list)
         for reading in self.reader.read(passages):
             hidden = torch.stack(reading.hidden, 1).float()
-            hidden = hidden.mul_(inverse_rms(hidden)).bfloat16().cpu()
+            hidden = torch.rms_norm(hidden, hidden.shape[-1:], eps=EPSILON).bfloat16().cpu()
             logits = reading.logits.cpu()
             if not hidden.isfinite().all() or logits.isnan().any():
                 raise ModelError("The model's outputs are not finite. Try bfloat16 or float32.")

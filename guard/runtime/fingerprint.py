@@ -9,7 +9,7 @@ from torch import Tensor
 
 from guard.defaults import Side
 from guard.errors import ModelError
-from guard.kernels.head import HeadWeights, project
+from guard.kernels.head import HeadWeights, channels, project_reference
 from guard.kernels.muli import MuliWeights, reference
 from guard.messages import Message
 from guard.runtime.chat import Chat, Passage
@@ -41,9 +41,10 @@ class Probe(NamedTuple):
         self, sides: Mapping[Side, HeadWeights], muli: MuliWeights | None
     ) -> dict[str, Tensor]:
         """What some heads make of the sentences: every channel at every token, and MULI."""
-        channels = torch.cat([project(self.hidden, sides[side]) for side in sorted(sides)], 1)
+        heads = [sides[side] for side in sorted(sides)]
+        found = [channels(project_reference(self.hidden, head.weight), head) for head in heads]
         scores = reference(self.logits, muli) if muli else torch.zeros(len(self.logits))
-        return {"ids": self.ids, "channels": channels, "muli": scores}
+        return {"ids": self.ids, "channels": torch.cat(found, 1), "muli": scores}
 
 
 def probe_passages(chat: Chat) -> list[Passage]:

@@ -74,7 +74,7 @@ class Readout:
     def update(
         self, side: Side, state: HeadState, hidden: Sequence[Tensor], ranges: Tensor, longest: int
     ) -> None:
-        """See `kernels.head.head`."""
+        """See `kernels.head.pool`."""
         head.head(hidden, ranges, longest, self._sides[side], state)
 
     def warm_up(self, dtype: torch.dtype) -> None:
@@ -86,6 +86,7 @@ class Readout:
         for tokens in (1, head.FEW_TOKENS + 1):
             hidden = torch.zeros(tokens, card.width, dtype=dtype, device=self.device)
             self.update(side, self.start(side, 1), [hidden] * len(card.layers), ranges, 1)
+        head.project([hidden], self._sides[side].weight[:1])  # As a `Projector` does.
 
     def first_token(self, logits: Tensor) -> Tensor:  # [rows, vocabulary] -> MULI's logits
         assert self.muli is not None

@@ -64,11 +64,8 @@ class Generation:
 
     def watched(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         def call(**inputs: Any) -> Any:
-            wanted = inputs.pop("output_hidden_states", None) or self.tap.selection
-            output = forward(**inputs, output_hidden_states=wanted)
-            self.watch.observe(output)
             self._latest = forward
-            return output
+            return self.watch.observe(functools.partial(self.tap.observe, forward, **inputs))
 
         return call
 
@@ -144,9 +141,10 @@ class Generation:
                 next_sequence_length=1 if cached else None,
                 **self.model_kwargs | {self.tap.cache_argument: spare, "use_cache": cached},
             )
-            whole = cached and caches.wants_whole_pass(cache, spare)
-            self.watched(self._latest if whole else self.tap.short_pass)(**inputs, return_dict=True)
-        self.watch.take_last()
+            if cached and caches.wants_whole_pass(cache, spare):
+                self.watched(self._latest)(**inputs, return_dict=True)
+            else:
+                self.watch.observe(functools.partial(self.tap.skim, **inputs))
 
 
 class _Criteria(StoppingCriteriaList):

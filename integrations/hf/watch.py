@@ -1,5 +1,6 @@
 """Scores one call of `generate` from the forward passes that it runs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,10 @@ from torch import Tensor
 from guard.core import Guard
 from guard.defaults import Side
 from guard.errors import InputError
-from guard.kernels.head import HeadState
+from guard.kernels.head import HeadState, Projection, Projector, pool
 from guard.policy import Policy
 from guard.runtime.chat import Passage
+from guard.runtime.tap import Hear
 from guard.verdict import Verdict
 
 STRIDE = 4
@@ -66,7 +68,7 @@ class Watch:
 
         self._column = 0
         self._first_token: Tensor | None = None
-        self._output: Any = None
+        self._logits: Any = None
         self._unscored: list[Tensor] = []  # tokens x [layers, rows, width]
         self._sampled = self._scored = 0
         self._lengths = torch.zeros(self.rows, dtype=torch.long, device=self.device)
@@ -98,33 +100,30 @@ class Watch:
         elif past:
             self._read_again(past)
 
-    def observe(self, output: Any) -> None:
-        """Take a forward pass."""
-        self._output = output
-        if self._column >= self.length:
-            return
-        hidden = self.guard.reader.tap.hidden(output)
-        width = len(hidden[0]) // self.rows
-        judged = self.judged[:, self._column : self._column + width]
-        lengths, positions = judged.sum(1), self.judged[:, : self._column].sum(1)
-        starts = torch.arange(self.rows) * width + judged.long().argmax(1)
-        if ((judged[:, 1:] & ~judged[:, :-1]).sum(1) + judged[:, 0] > 1).any():
-            # Padding between turns: close the gaps.
-            hidden = tuple(layer[judged.flatten().to(self.device)] for layer in hidden)
-            starts = lengths.cumsum(0) - lengths
-        ranges = torch.stack([torch.arange(self.rows), starts, lengths, positions], 1)
-        self.readout.update("prompt", self.prompt_state, hidden, ranges.to(self.device), width)
-        self._column += width
+    def observe(self, run: Callable[[Hear], Any]) -> Any:
+        """Take the forward pass that `run` makes, and return its output."""
+        if self._sampled:
+            hidden: list[Tensor] = []
+            output = run(lambda layer: hidden.append(self._last_token(layer)))
+            self._unscored.append(torch.stack(hidden))  # A copy: a CUDA graph reuses its outputs.
+        elif self._column < self.length:
+            projector = Projector(self.readout.weights("prompt").weight)
+            output = run(projector.add)
+            self._take_prompts(projector.result())
+        else:
+            output = run(lambda _: None)
+        self._logits = None if self._sampled else output.logits
+        return output
 
     def step(self, live: Tensor) -> Tensor:
-        """After a token is sampled: take in the one before it, and return the rows to stop.
+        """After a token is sampled: score those before it, and return the rows to stop.
 
         `live` are the rows in which the new token is part of the response. No row returns to it.
         """
-        if self._sampled:
-            self.take_last()
-        else:
+        if not self._sampled:
             self._judge_prompts()
+        elif len(self._unscored) == STRIDE:
+            self._catch_up()
         self._sampled += 1
         self._lengths += live.to(self.device) & ~self.stopped
         return self.stopped
@@ -132,15 +131,6 @@ class Watch:
     def lacks_last(self, tokens: Tensor) -> bool:
         """Whether a response ends in a token that no pass has read, having been cut short."""
         return self._sampled == tokens.shape[1] == int(self._lengths.max())
-
-    def take_last(self) -> None:
-        """Take the latest sampled token's states from the pass that has just read it."""
-        hidden, self._output = self.guard.reader.tap.hidden(self._output), None
-        if len(hidden[0]) > self.rows:  # Without a cache, every pass reads the whole sequence.
-            hidden = tuple(layer.unflatten(0, (self.rows, -1))[:, -1] for layer in hidden)
-        self._unscored.append(torch.stack(hidden))  # A copy: a CUDA graph reuses its outputs.
-        if len(self._unscored) == STRIDE:
-            self._catch_up()
 
     def finish(self, tokens: Tensor) -> tuple[list[Verdict | None], list[list[int]], list[bool]]:
         """From the sampled `tokens: [rows, steps]`: verdicts, responses, and the blocked rows."""
@@ -156,13 +146,32 @@ class Watch:
         return verdicts, responses, blocked
 
     def remember(self, cache: Any, tokens: Tensor) -> None:
-        """Mark a cache as read up to the last token that `take_last` took."""
+        """Mark a cache as read up to the last token that a pass has shown."""
         if self.carries:
             self._catch_up()
         ids = torch.cat([self.ids, tokens[:, : self._sampled - 1].cpu()], 1)
         if self.carries and cache is not None and int(cache.get_seq_length()) == ids.shape[1]:
             cache.guard_seen = Seen(self.readout.name, ids, self.prompt_state)
         self.carries = False
+
+    def _take_prompts(self, projection: Projection) -> None:
+        width = len(projection.squares) // self.rows
+        judged = self.judged[:, self._column : self._column + width]
+        lengths, positions = judged.sum(1), self.judged[:, : self._column].sum(1)
+        starts = torch.arange(self.rows) * width + judged.long().argmax(1)
+        if ((judged[:, 1:] & ~judged[:, :-1]).sum(1) + judged[:, 0] > 1).any():
+            # Padding between turns: close the gaps.
+            kept = judged.flatten().to(self.device)
+            projection = Projection(*(part[kept] for part in projection))
+            starts = lengths.cumsum(0) - lengths
+        ranges = torch.stack([torch.arange(self.rows), starts, lengths, positions], 1)
+        weights = self.readout.weights("prompt")
+        pool(projection, ranges.to(self.device), width, weights, self.prompt_state)
+        self._column += width
+
+    def _last_token(self, layer: Tensor) -> Tensor:
+        # Without a cache, every pass reads the whole sequence.
+        return layer if len(layer) == self.rows else layer.unflatten(0, (self.rows, -1))[:, -1]
 
     def _catch_up(self) -> None:
         first, count = self._scored, len(self._unscored)
@@ -186,8 +195,8 @@ class Watch:
     def _judge_prompts(self) -> None:
         first_token = self._first_token
         if first_token is None:
-            first_token = self.readout.first_token(self._output.logits[:, -1].to(self.device))
-        self._output = None
+            first_token = self.readout.first_token(self._logits[:, -1].to(self.device))
+        self._logits = None
         scores = self.readout.finish("prompt", *self.prompt_state[1:], first_token)
         self.prompt_verdicts = list(map(self.guard.verdict, self.prompts, scores))
         self.refused = [self.policy.enforce(verdict) for verdict in self.prompt_verdicts]

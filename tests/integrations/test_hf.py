@@ -1,5 +1,6 @@
 import copy
 import threading
+import weakref
 from unittest.mock import Mock
 
 import pytest
@@ -12,7 +13,7 @@ from guard import Blocked, Guard, InputError, Policy
 from guard.integrations.hf import GuardedModel
 from guard.integrations.hf.generation import _Criteria
 from guard.integrations.hf.watch import STRIDE
-from guard.kernels.head import WINDOW
+from guard.kernels.head import FEW_TOKENS, WINDOW
 from tests.runtime.test_reader import FAMILIES
 from tests.support import (
     BENIGN,
@@ -133,6 +134,21 @@ def test_other_architectures_get_the_scores_of_check_and_return_the_bare_cache(
         for bare, guarded in zip(*caches, strict=True):
             assert bare.get_seq_length() == guarded.get_seq_length() == length
             assert bare.keys[:, :, :length].equal(guarded.keys[:, :, :length])
+
+
+def test_a_large_prefill_holds_no_tapped_state_to_its_end(guard, tokenizer):
+    inputs, blocks = batch(tokenizer, *[PROSE * 3] * 3, TOXIC), guard.model.model.layers
+    assert inputs["input_ids"].numel() > FEW_TOKENS
+    states, held = [], []
+    with (
+        blocks[guard.reader.tap.layers[0]].register_forward_pre_hook(
+            lambda _, given: states.append(weakref.ref(given[0]))
+        ),
+        blocks[-1].register_forward_pre_hook(lambda *_: held.append(states[-1]() is not None)),
+    ):
+        output = GuardedModel(guard, "tag").generate(**inputs, **GREEDY)
+    assert not held[0]
+    assert_matches_check(guard, inputs, output)
 
 
 def test_right_padding_does_not_move_a_prompts_score(guard, tokenizer):

@@ -9,7 +9,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from guard.kernels import head_triton, muli_triton
-from guard.kernels.head import HeadState, HeadWeights
+from guard.kernels.head import FEW_TOKENS, HeadState, HeadWeights
 from guard.kernels.muli import MuliWeights
 
 
@@ -51,7 +51,10 @@ def main(capability):
     for rows, length in [(1, 1), (32, 1), (7, 33), (3, 700), (16, 128)]:
         hidden = [torch.empty(rows * length, 4096, dtype=torch.bfloat16)] * 4
         ranges = torch.zeros(rows, 4, dtype=torch.long)
-        head_triton.launch(hidden, ranges, length, weights, HeadState.empty(rows, weights))
+        projection = head_triton.launch_project(hidden, weights.weight)
+        head_triton.launch_pool(projection, ranges, length, weights, HeadState.empty(rows, weights))
+        if rows * length > FEW_TOKENS:
+            head_triton.launch_project(hidden[:1], weights.weight[1:2])
         muli_triton.launch(torch.empty(rows, 128_256, dtype=torch.bfloat16), sparse)
     for compiler in compilers:
         built = compiler.variants.values()

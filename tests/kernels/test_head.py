@@ -5,7 +5,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guard.kernels.head import BROKEN, WINDOW, HeadState, HeadWeights, head, reference, unpack
+from guard.kernels.head import (
+    BROKEN,
+    WINDOW,
+    HeadState,
+    HeadWeights,
+    Projector,
+    head,
+    pool,
+    reference,
+    unpack,
+)
 from tests.support import needs_gpu
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -13,8 +23,17 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=needs_gpu)]
 
 
-def triton_head(*arguments):
-    return pytest.importorskip("guard.kernels.head_triton").launch(*arguments)
+def triton_head(hidden, ranges, longest, weights, state):
+    kernels = pytest.importorskip("guard.kernels.head_triton")
+    projection = kernels.launch_project(hidden, weights.weight)
+    kernels.launch_pool(projection, ranges, longest, weights, state)
+
+
+def layer_by_layer(hidden, ranges, longest, weights, state):
+    projector = Projector(weights.weight)
+    for layer in hidden:
+        projector.add(layer)
+    pool(projector.result(), ranges, longest, weights, state)
 
 
 def case(tokens, layers, width, pairs, categories, dtype=torch.float32):
@@ -95,6 +114,13 @@ class TestBothPaths:
         assert_exact(state, 1, [layer[5:8] for layer in hidden], weights)
 
 
+@pytest.mark.parametrize("lengths", [[3, 9], [520, 2]])
+def test_triton_may_project_each_layer_as_it_comes(monkeypatch, lengths):
+    kernels = pytest.importorskip("guard.kernels.head_triton")
+    monkeypatch.setattr("guard.kernels.head.project", kernels.launch_project)
+    check_ragged(layer_by_layer, lengths, 3, 45, 9, 1)
+
+
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=8))
 def test_no_chunking_changes_a_score(lengths):
     check_chunked(reference, lengths)
@@ -105,9 +131,10 @@ def test_no_chunking_changes_a_score(lengths):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("channels", [(8, 0), (24, 15), (64, 56)])
 @pytest.mark.parametrize("lengths", [[1] * 32, [500, 12], [20_000, 1, 12_767]])
-def test_every_configuration_on_a_gpu(lengths, channels, dtype, repeat):
+@pytest.mark.parametrize("advance", [head, layer_by_layer])
+def test_every_configuration_on_a_gpu(advance, lengths, channels, dtype, repeat):
     torch.seed()
-    check_ragged(head, lengths, 4, 4096, *channels, dtype)
+    check_ragged(advance, lengths, 4, 4096, *channels, dtype)
 
 
 @needs_gpu

@@ -1,7 +1,10 @@
 """One generic tap: every architecture must give what a plain forward pass gives."""
 
+from functools import partial
+
 import pytest
 import torch
+from accelerate.hooks import ModelHook, add_hook_to_module
 from transformers import AutoModel, AutoModelForSeq2SeqLM, T5Config
 
 from guard import Guard, ModelError
@@ -71,12 +74,38 @@ def test_a_response_is_read_without_the_last_blocks_and_the_output_layer(tokeniz
     torch.testing.assert_close(torch.stack(short.hidden), expected)
 
 
-def test_a_model_that_needs_all_its_blocks_gets_a_whole_pass():
-    model, ids = tiny_model("llama", num_hidden_layers=8), torch.tensor([[5, 6, 7]])
-    expected, _ = Tap(model).run(ids, ids[0, :0])
-    model.model.register_forward_pre_hook(lambda decoder, _: decoder.layers[7] and None)
-    hidden, logits = Tap(model).run(ids, ids[0, :0])
-    assert all(map(torch.equal, hidden, expected)) and logits.shape == (0, 49152)
+def compile_decoder(model):
+    model.model = torch.compile(model.model, backend="eager")
+
+
+def dispatch(model):
+    for module in (model, model.model):
+        add_hook_to_module(module, ModelHook())
+
+
+@pytest.mark.parametrize(
+    ("family", "change"), [("mamba", id), ("llama", dispatch), ("llama", compile_decoder)]
+)
+def test_a_model_that_cannot_be_listened_to_reports_its_own_states(family, change):
+    model, ids = tiny_model(family), torch.tensor([[5, 6, 7]])
+    tap, observed = Tap(model), []
+    states = model(ids, output_hidden_states=True).hidden_states
+    change(model)
+    tap.observe(model, observed.append, input_ids=ids)
+    for hidden in (observed, tap.run(ids, ids[0, :0])[0], Tap(model).run(ids, ids[0, :1] * 0)[0]):
+        torch.testing.assert_close(torch.stack(hidden), torch.cat([states[n] for n in tap.layers]))
+
+
+def test_tapping_leaves_no_hook_and_keeps_the_models_own_reports_whole():
+    model, ids = tiny_model("llama"), torch.tensor([[5, 6, 7]])
+    tap, callers = Tap(model), []
+    tap.run(ids, ids[0, :0])
+    with model.register_forward_pre_hook(lambda module, _: callers.append(module.config)):
+        tap.observe(model, id, input_ids=ids)
+    assert callers == [model.config]
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    for run in (partial(tap.observe, model, id), partial(tap.observe, model, id), model):
+        assert len(run(input_ids=ids, output_hidden_states=True).hidden_states) == tap.depth + 1
 
 
 def tokens_read(reader, asked):
