@@ -178,6 +178,8 @@ def test_compiled_scores_equal_eager_ones(tiny, tokenizer):
         )
     # Every sampled token is read by the compiled step, the last one too.
     assert (len(graphs), len(runs)) == (1, 2 * GREEDY["max_new_tokens"])
+    GuardedModel(guard, "tag").generate(**inputs, **options | {"max_new_tokens": 3})
+    assert len(graphs) == 1, "A shorter request must not compile again."
     guard.model.forward = torch.compile(guard.model.forward, backend="eager")
     assert_matches_check(guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **GREEDY))
 
