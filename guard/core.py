@@ -136,7 +136,7 @@ class Guard:
         return self._reader
 
     def close(self) -> None:
-        """Free the guard's caches. It never hooks the model, so nothing of it stays there."""
+        """Free the guard's caches. The model holds nothing of the guard's."""
         self._reader = None
 
     def __enter__(self) -> Self:

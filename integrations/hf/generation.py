@@ -183,7 +183,7 @@ def _observed(base: type) -> type:
         def _prepare_cache_for_generation(self, *args: Any) -> Any:
             # A static cache gets room for the closing pass. The real model makes it, since that
             # remembers the largest size, and so spares a shorter request a new compilation.
-            model = self.generation.guard.model
+            model: Any = self.generation.guard.model
             return model._prepare_cache_for_generation(*args[:-1], args[-1] + 1)
 
         def _sample(self, input_ids: Tensor, **kwargs: Any) -> Any:
