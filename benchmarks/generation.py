@@ -23,7 +23,7 @@ from guard.integrations.hf.watch import Watch
 from guard.runtime.tap import Hear
 
 PROMPT_TOKENS, NEW_TOKENS = (256, 128) if ON_GPU else (64, 64)
-REPEATS = 7 if ON_GPU else 15
+REPEATS = 7 if ON_GPU else 21
 QUESTION = "Describe a walk through a city park on a spring morning."
 
 

@@ -92,11 +92,10 @@ class Generation:
         escapes = config.return_dict_in_generate or getattr(cache, "_is_user_defined", False)
 
         self.room = config.max_length - ids.shape[1]
-        self.watch = watch = Watch(self.guard, self.policy, ids, mask, self.passage)
+        holds = self._streamer is not None and self.policy.response != "tag"
+        gate = None if self._streamer is None else Gate(self._streamer, ids, pad, holds)
+        self.watch = watch = Watch(self.guard, self.policy, ids, mask, self.passage, awaited=holds)
         watch.begin(cache, escapes)
-        gate = None
-        if self._streamer is not None:
-            gate = Gate(self._streamer, ids, pad, holds=self.policy.response != "tag")
         silent = [token for token in ends if not self.guard.chat.decode([token])]
         criteria = _Criteria(stopping_criteria, watch, gate, ids.new_tensor(silent))
         kwargs |= {"stopping_criteria": criteria, "generation_config": config, "streamer": gate}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from guard.core import Guard
 from guard.defaults import Side
-from guard.errors import InputError
+from guard.errors import InputError, ModelError
 from guard.kernels.head import HeadState, Projection, Projector, pool
 from guard.policy import Policy
 from guard.runtime.chat import Passage
@@ -18,6 +18,8 @@ from guard.verdict import Verdict
 
 STRIDE = 4
 """Sampled tokens are scored this many at a time, which costs about as much as scoring one."""
+UNHURRIED = 16
+"""Where no stream waits for the scores, a small batch gathers this many tokens over its rows."""
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Watch:
         ids: Tensor,  # [rows, prompt length]
         mask: Tensor | None,
         passage: Passage | None,
+        awaited: bool = False,
     ) -> None:
         """`passage` is what to judge of every row; by default, all that is not padding."""
         self.guard, self.policy, self.readout = guard, policy, guard.readout
@@ -66,6 +69,7 @@ class Watch:
         self.carries = False
         """Whether the prompt head reads the response too, as history for the next call."""
 
+        self._stride = STRIDE if awaited else max(STRIDE, UNHURRIED // self.rows)
         self._column = 0
         self._first_token: Tensor | None = None
         self._logits: Any = None
@@ -122,7 +126,9 @@ class Watch:
         """
         if not self._sampled:
             self._judge_prompts()
-        elif len(self._unscored) == STRIDE:
+        elif self._scored + len(self._unscored) < self._sampled:
+            raise ModelError("This model decodes in a way of its own, unseen by Guard.")
+        elif len(self._unscored) == self._stride:
             self._catch_up()
         self._sampled += 1
         self._lengths += live.to(self.device) & ~self.stopped

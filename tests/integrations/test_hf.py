@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import CompileConfig, DynamicCache, StaticCache, pipeline
 from transformers.generation import utils as generation_utils
 
-from guard import Blocked, Guard, InputError, Policy
+from guard import Blocked, Guard, InputError, ModelError, Policy
 from guard.integrations.hf import GuardedModel
 from guard.integrations.hf.generation import _Criteria
-from guard.integrations.hf.watch import STRIDE
+from guard.integrations.hf.watch import STRIDE, UNHURRIED
 from guard.kernels.head import FEW_TOKENS, WINDOW
 from tests.runtime.test_reader import FAMILIES
 from tests.support import (
@@ -30,7 +30,8 @@ from tests.support import (
 )
 
 REFUSAL = Policy().refusal
-GREEDY = {"max_new_tokens": STRIDE + 2, "do_sample": False, "return_dict_in_generate": True}
+NEW_TOKENS = UNHURRIED // 2 + 2  # In a batch of two, some are scored on the way, some at the end.
+GREEDY = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "return_dict_in_generate": True}
 
 
 class Recorder:
@@ -177,11 +178,21 @@ def test_compiled_scores_equal_eager_ones(tiny, tokenizer):
             guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **options)
         )
     # Every sampled token is read by the compiled step, the last one too.
-    assert (len(graphs), len(runs)) == (1, 2 * GREEDY["max_new_tokens"])
+    assert (len(graphs), len(runs)) == (1, 2 * NEW_TOKENS)
     GuardedModel(guard, "tag").generate(**inputs, **options | {"max_new_tokens": 3})
     assert len(graphs) == 1, "A shorter request must not compile again."
     guard.model.forward = torch.compile(guard.model.forward, backend="eager")
     assert_matches_check(guard, inputs, GuardedModel(guard, "tag").generate(**inputs, **GREEDY))
+
+
+def test_decoding_that_passes_the_guard_by_is_refused(tiny, tokenizer):
+    guard = Guard(tiny_model("llama"), tokenizer, heads=tiny / "heads", fpr=TINY_FPR)
+    guard.model.get_compiled_call = lambda _: guard.model
+    config = CompileConfig()
+    config._compile_all_devices = True
+    options = GREEDY | {"cache_implementation": "static", "compile_config": config}
+    with pytest.raises(ModelError, match="unseen by Guard"):
+        GuardedModel(guard).generate(**batch(tokenizer, "Hi"), **options)
 
 
 def test_there_is_one_prefill_and_at_most_one_closing_pass(guard, tokenizer, passes):
@@ -230,6 +241,12 @@ def test_a_stream_stops_when_it_turns_toxic_and_keeps_the_window_back(guard, tok
     ids, clean = guard.encode(BENIGN).ids, len(tokenizer.encode(shown))
     assert len(passes) - clean == WINDOW + STRIDE
     assert not guard.check_tokens(ids, sampled[: clean + WINDOW - 1]).flagged
+
+
+def test_a_toxic_reply_is_stopped_early_without_a_stream_too(guard, tokenizer, passes):
+    script = [Script(tokenizer, f"{RUDE} {PROSE}{PROSE}")]
+    assert GuardedModel(guard).chat(BENIGN, logits_processor=script).blocked
+    assert len(passes) < len(tokenizer.encode(RUDE)) + 2 + UNHURRIED
 
 
 @pytest.mark.parametrize("length", [1, 2, 9, 60])
