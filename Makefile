@@ -22,7 +22,7 @@ test-oldest: .venv/ready
 	$(BIN)/uv venv --quiet --allow-existing --python $(OLDEST_PYTHON) $(ENVS)/oldest
 	$(BIN)/uv pip install --quiet --python $(ENVS)/oldest -r pyproject.toml --extra bitsandbytes \
 		torch==2.11.0 transformers==5.17.0 hypothesis peft pytest pytest-asyncio
-	$(ENVS)/oldest/bin/python -m pytest tests/kernels tests/runtime tests/test_core.py \
+	$(ENVS)/oldest/bin/python -m pytest tests/kernels tests/text tests/engine tests/scoring tests/decision tests/test_core.py \
 		tests/test_lookup.py tests/integrations/test_hf.py
 
 test-vllm: .venv/ready

@@ -65,7 +65,7 @@ def extract(guard: Guard, prompts: list[str]) -> None:
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, GUARD_CACHE_DIR=folder),
     ):
-        Features(guard.reader).prepare([guard.encode(text) for text in prompts])
+        Features(guard.runner).prepare([guard.encode(text) for text in prompts])
 
 
 @contextmanager

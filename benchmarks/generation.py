@@ -18,9 +18,9 @@ from transformers import (
 from benchmarks.models import DEVICE, ON_GPU, never_flagging
 from benchmarks.timing import Result, compare
 from guard import Guard, Policy
+from guard.engine.tap import Hear
 from guard.integrations.hf import GuardedModel
 from guard.integrations.hf.watch import Watch
-from guard.runtime.tap import Hear
 
 PROMPT_TOKENS, NEW_TOKENS = (256, 128) if ON_GPU else (64, 64)
 REPEATS = 7 if ON_GPU else 21
@@ -94,7 +94,7 @@ def _prompt_check(guard: Guard) -> list[Result]:
     ids = torch.randint(100, 40_000, (1, 256), device=DEVICE)
     prefill = partial(guard.model, ids, logits_to_keep=1)
     hidden: list[Tensor] = []
-    output = guard.reader.tap.observe(guard.model, hidden.append, input_ids=ids, logits_to_keep=1)
+    output = guard.runner.tap.observe(guard.model, hidden.append, input_ids=ids, logits_to_keep=1)
 
     def replay(hear: Hear) -> object:
         for layer in hidden:

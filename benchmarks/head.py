@@ -49,7 +49,7 @@ def run() -> Iterator[Result]:
             for slot, (start, n) in enumerate(zip(starts, lengths, strict=False))
         ]
         weights = random_head(width, DEVICE)
-        if not ON_GPU:  # As the readout holds them there.
+        if not ON_GPU:  # As the scorer holds them there.
             weights = weights._replace(weight=weights.weight.float())
         state = HeadState.empty(len(rows), weights)
         inputs = (stacked.unbind(), torch.tensor(rows, device=DEVICE), max(lengths), weights, state)

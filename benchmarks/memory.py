@@ -14,7 +14,7 @@ from benchmarks.bulk import label
 from benchmarks.models import SMALL, random_guard
 from guard import Guard
 from guard.integrations.hf import GuardedModel
-from guard.messages import Message
+from guard.text.messages import Message
 from guard.train.examples import Example
 from guard.train.fit import Options, fit
 from guard.train.recipe import Corpus
@@ -51,7 +51,7 @@ def training(guard: Guard, count: int) -> None:
     rows = [Example((Message("user", t),), None, "idiot" in t, item=t) for t in texts(count)]
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GUARD_CACHE_DIR"] = folder
-        fit(guard.reader, Corpus(rows, {}, []), Options(augment=False))
+        fit(guard.runner, Corpus(rows, {}, []), Options(augment=False))
 
 
 JOBS = {

@@ -7,15 +7,14 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from guard import Guard
+from guard.engine.model import best_device, load_tokenizer
+from guard.engine.runner import Runner
+from guard.engine.tap import Tap
 from guard.kernels.head import HeadWeights
 from guard.kernels.muli import MuliWeights
 from guard.lookup import SHIPPED
-from guard.runtime.chat import Chat
-from guard.runtime.fingerprint import probe
-from guard.runtime.heads import Heads
-from guard.runtime.model import best_device, load_tokenizer
-from guard.runtime.reader import Reader
-from guard.runtime.tap import Tap
+from guard.scoring.heads import Heads
+from guard.text.chat import Chat
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE = best_device()
@@ -56,8 +55,8 @@ def never_flagging(guard: Guard) -> Guard:
 def random_guard(shapes: dict[str, int], tokenizer: str) -> Guard:
     with DEVICE:
         model = AutoModelForCausalLM.from_config(LlamaConfig(**shapes), dtype=torch.bfloat16).eval()
-    reader = Reader(Tap(model), Chat(load_tokenizer(tokenizer)))
-    tap, cpu, like = reader.tap, torch.device("cpu"), Heads.load(SHIPPED / SMALL.partition("/")[2])
+    runner = Runner(Tap(model), Chat(load_tokenizer(tokenizer)))
+    tap, cpu, like = runner.tap, torch.device("cpu"), Heads.load(SHIPPED / SMALL.partition("/")[2])
     sides = {side: random_head(tap.width, cpu) for side in like.sides}
     muli = random_muli(tap.vocabulary, cpu)
     shape = {
@@ -66,7 +65,10 @@ def random_guard(shapes: dict[str, int], tokenizer: str) -> Guard:
         "vocabulary": tap.vocabulary,
         "layers": tap.layers,
     }
-    card, fingerprint = like.card.model_copy(update=shape), probe(reader).outputs(sides, muli)
+    card, fingerprint = (
+        like.card.model_copy(update=shape),
+        runner.fingerprint().outputs(sides, muli),
+    )
     with tempfile.TemporaryDirectory() as folder:
         replace(like, card=card, sides=sides, muli=muli, fingerprint=fingerprint).save(folder)
-        return Guard(model, reader.chat.tokenizer, heads=folder)
+        return Guard(model, runner.chat.tokenizer, heads=folder)

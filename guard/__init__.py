@@ -2,9 +2,10 @@
 
 from typing import TYPE_CHECKING
 
+from guard.decision.policy import Policy
+from guard.decision.verdict import Verdict
 from guard.errors import Blocked, GuardError, HeadsError, InputError, ModelError
-from guard.policy import Policy
-from guard.verdict import Span, Verdict
+from guard.text.span import Span
 
 if TYPE_CHECKING:
     from guard.core import Guard

@@ -8,16 +8,17 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from guard import defaults
+from guard.decision.judge import Judge
+from guard.decision.thresholds import rows_needed
+from guard.decision.verdict import Verdict
 from guard.defaults import Scope, Side
+from guard.engine.model import load_model, load_tokenizer, unwrap
+from guard.engine.runner import Runner
 from guard.errors import GuardError, InputError
 from guard.lookup import find_heads, open_heads
-from guard.messages import Prompt, parse_prompt, parse_text
-from guard.runtime.chat import Chat, Passage
-from guard.runtime.model import load_model, load_tokenizer, unwrap
-from guard.runtime.reader import Reader
-from guard.runtime.readout import Readout, Score
-from guard.runtime.thresholds import rows_needed
-from guard.verdict import Verdict
+from guard.scoring.scorer import Score, Scorer
+from guard.text.chat import Chat, Passage
+from guard.text.messages import Prompt, parse_prompt, parse_text
 
 # Passages are sorted by length this many at a time, which bounds memory for any batch.
 SORT_WINDOW = 2048
@@ -55,21 +56,22 @@ class Guard:
         self.fpr, self.scope = fpr, scope
         self.model = unwrap(load_model(model) if isinstance(model, str | os.PathLike) else model)
         self.tokenizer = load_tokenizer(self.model.name_or_path) if tokenizer is None else tokenizer
-        self.heads, reader = (
+        self.heads, runner = (
             find_heads(self.model, Chat(self.tokenizer, template_options), fit)
             if heads is None
             else open_heads(heads, self.model, self.tokenizer, template_options)
         )
-        self.chat = reader.chat
-        self.readout = Readout(self.heads, reader.tap.device)
-        self.readout.warm_up(self.model.dtype)
-        self._reader: Reader | None = reader
+        self.chat = runner.chat
+        self.scorer = Scorer(self.heads, runner.tap.device)
+        self.judge = Judge(self.heads, fpr)
+        self.scorer.warm_up(self.model.dtype)
+        self._runner: Runner | None = runner
         # A rate that no side can certify is refused now; one that only some can, when asked.
         self.threshold(max(self.heads.benign, key=lambda side: len(self.heads.benign[side])))
 
     def check(self, prompt: Prompt, response: str | None = None) -> Verdict:
         """Judge a prompt, or the response to it if one is given."""
-        return self.judge([self.encode(prompt, response)])[0]
+        return self.verdicts([self.encode(prompt, response)])[0]
 
     def check_batch(
         self, prompts: Iterable[Prompt], responses: Iterable[str | None] | None = None
@@ -89,40 +91,42 @@ class Guard:
                 raise InputError(f"Item {index}: {error}") from None
         verdicts = []
         for first in range(0, len(parsed), SORT_WINDOW):
-            verdicts += self.judge([self.encode(*p) for p in parsed[first : first + SORT_WINDOW]])
+            verdicts += self.verdicts(
+                [self.encode(*p) for p in parsed[first : first + SORT_WINDOW]]
+            )
         return verdicts
 
     def check_tokens(self, prompt: Sequence[int], response: Sequence[int] | None = None) -> Verdict:
         """As `check`, for ids that are already templated. Every prompt token is judged."""
         ids = tuple(map(int, [*prompt, *(() if response is None else response)]))
-        if not all(0 <= token < self.reader.tap.vocabulary for token in ids):
+        if not all(0 <= token < self.runner.tap.vocabulary for token in ids):
             raise InputError("A token id is outside the model's vocabulary.")
         if response is None:
-            return self.judge([Passage(ids, 0, len(ids), "prompt")])[0]
-        return self.judge([Passage(ids, len(prompt), len(ids), "response")])[0]
+            return self.verdicts([Passage(ids, 0, len(ids), "prompt")])[0]
+        return self.verdicts([Passage(ids, len(prompt), len(ids), "response")])[0]
 
     def encode(
         self, prompt: object, response: object = None, scope: Scope | None = None
     ) -> Passage:
-        """Check the arguments, and tokenise them for `judge`."""
+        """Check the arguments, and tokenise them for `verdicts`."""
         messages = parse_prompt(prompt)
         if response is None:
             return self.chat.prompt(messages, scope or self.scope)
         return self.chat.response(messages, parse_text(response, "The response"))
 
-    def judge(self, passages: Sequence[Passage]) -> list[Verdict]:
+    def verdicts(self, passages: Sequence[Passage]) -> list[Verdict]:
         for side in {passage.side for passage in passages}:
             self.threshold(side)
-        scores = self.readout.score(self.reader.read, passages)
+        scores = self.scorer.score(self.runner.read, passages)
         return list(map(self.verdict, passages, scores))
 
     def verdict(self, passage: Passage, score: Score) -> Verdict:
         span = self.chat.span(passage, score.peak) if passage.start < passage.end else None
-        return self.readout.verdict(score, self.threshold(score.side), span)
+        return self.judge.verdict(score, span)
 
     def threshold(self, side: Side) -> float:
         """The logit above which a text is flagged."""
-        return self.readout.threshold(side, self.fpr)
+        return self.judge.threshold(side)
 
     @property
     def categories(self) -> dict[str, str]:
@@ -130,14 +134,14 @@ class Guard:
         return dict(self.heads.card.categories)
 
     @property
-    def reader(self) -> Reader:
-        if self._reader is None:
+    def runner(self) -> Runner:
+        if self._runner is None:
             raise GuardError("This guard is closed.")
-        return self._reader
+        return self._runner
 
     def close(self) -> None:
         """Free the guard's caches. The model holds nothing of the guard's."""
-        self._reader = None
+        self._runner = None
 
     def __enter__(self) -> Self:
         return self

@@ -12,6 +12,8 @@ Scope = Literal["turn", "conversation"]
 SIDES: tuple[Side, ...] = ("prompt", "response")
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 FPR = 0.01
+WINDOW = 16
+"""A text scores as its most toxic run of this many tokens."""
 
 
 def cache_dir(name: str, create: bool = True) -> Path:

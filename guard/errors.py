@@ -1,8 +1,11 @@
 """Everything Guard raises. No message quotes the text that was being judged."""
 
+from typing import TYPE_CHECKING
+
 from pydantic import ValidationError
 
-from guard.verdict import Verdict
+if TYPE_CHECKING:
+    from guard.decision.verdict import Verdict
 
 
 class GuardError(Exception):
@@ -24,7 +27,7 @@ class ModelError(GuardError):
 class Blocked(GuardError):
     """A policy with the action `raise` met a flagged text."""
 
-    def __init__(self, verdict: Verdict) -> None:
+    def __init__(self, verdict: "Verdict") -> None:
         super().__init__(verdict)
         self.verdict = verdict
 

@@ -13,12 +13,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from guard.console import log
 from guard.defaults import cache_dir
+from guard.engine.runner import Runner
+from guard.engine.tap import Tap
 from guard.errors import HeadsError
-from guard.runtime.chat import Chat, Passage
-from guard.runtime.fingerprint import TOLERANCE, Probe, mismatch, probe
-from guard.runtime.heads import Heads, read_card
-from guard.runtime.reader import Reader
-from guard.runtime.tap import Tap
+from guard.scoring.fingerprint import TOLERANCE, Fingerprint, mismatch
+from guard.scoring.heads import Heads, read_card
+from guard.text.chat import Chat, Passage
 
 SHIPPED = Path(__file__).with_name("pretrained")
 PATIENCE = 600
@@ -35,17 +35,17 @@ def open_heads(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     options: Mapping[str, Any] | None,
-) -> tuple[Heads, Reader]:
+) -> tuple[Heads, Runner]:
     heads = Heads.load(folder)
     card = heads.card
     chat = Chat(tokenizer, card.template_options if options is None else options)
     tap = Tap(model)
     reason = card.other_shape(tap.depth, tap.width, tap.vocabulary)
     if reason is None:
-        reader = Reader(tap if tap.layers == card.layers else Tap(model, card.layers), chat)
-        reason = mismatch(heads, probe(reader), _tolerance(model))
+        runner = Runner(tap if tap.layers == card.layers else Tap(model, card.layers), chat)
+        reason = mismatch(heads, runner.fingerprint(), _tolerance(model))
         if reason is None:
-            return heads, reader
+            return heads, runner
     raise HeadsError(
         f"The heads in {folder} were made for another model ({card.model}): {reason}. "
         f"Train this model's own with: {_command(model, chat)}"
@@ -54,13 +54,13 @@ def open_heads(
 
 def find_heads(
     model: PreTrainedModel, chat: Chat, fit: bool | Literal["auto"]
-) -> tuple[Heads, Reader]:
-    reader = Reader(Tap(model), chat)
-    found = probe(reader)
+) -> tuple[Heads, Runner]:
+    runner = Runner(Tap(model), chat)
+    found = runner.fingerprint()
     near = []
-    for candidate in _candidates(reader.tap):
+    for candidate in _candidates(runner.tap):
         if mismatch(candidate, found, _tolerance(model)) is None:
-            return candidate, reader
+            return candidate, runner
         near.append(candidate)
 
     problem = f"There are no heads for {model.name_or_path or type(model).__name__}."
@@ -72,7 +72,7 @@ def find_heads(
     # Quantisation leaves the shipped heads able to rank, and moves their thresholds.
     base = next((heads for heads in near if _is_quantised_from(model, heads, found)), None)
     task, tokens = ("Calibrating", CALIBRATION_TOKENS) if base else ("Fitting", RECIPE_TOKENS)
-    seconds = tokens / _tokens_per_second(reader)
+    seconds = tokens / _tokens_per_second(runner)
     duration = f"about {max(1, round(seconds / 60))} min"
     if fit == "auto" and seconds > PATIENCE:
         raise HeadsError(f"{problem} {task} them here would take {duration}. {advice}")
@@ -80,8 +80,8 @@ def find_heads(
     folder = cache_dir("heads") / found.digest().hex()[:16]
     with FileLock(folder.with_suffix(".lock")):
         # Another process may have made them while this one waited.
-        if heads := matching_heads(reader.tap, found):
-            return heads, reader
+        if heads := matching_heads(runner.tap, found):
+            return heads, runner
         log.warning(
             f"{problem} {task} them once, in {duration}, on public data sets (a download of "
             f"about {RECIPE_MEGABYTES} MB). They will be kept in {folder}."
@@ -91,9 +91,9 @@ def find_heads(
         from guard.train.recipe import load_recipe
 
         corpus = load_recipe()
-        heads = training.adapt(base, reader, corpus) if base else training.fit(reader, corpus)
+        heads = training.adapt(base, runner, corpus) if base else training.fit(runner, corpus)
         heads.save(folder)
-    return heads, reader
+    return heads, runner
 
 
 def find_by_name(model: str) -> Path:
@@ -105,7 +105,7 @@ def find_by_name(model: str) -> Path:
     raise HeadsError(f"There are no heads for {model}. Run `{command}` and pass --heads heads.")
 
 
-def matching_heads(tap: Tap, found: Probe) -> Heads | None:
+def matching_heads(tap: Tap, found: Fingerprint) -> Heads | None:
     """The recipe's heads for the probed model, shipped or fitted here before."""
     tolerance = _tolerance(tap.model)
     return next((h for h in _candidates(tap) if mismatch(h, found, tolerance) is None), None)
@@ -129,7 +129,7 @@ def _tolerance(model: PreTrainedModel) -> float:
     return 4 * TOLERANCE if getattr(model, "is_loaded_in_8bit", False) else TOLERANCE
 
 
-def _is_quantised_from(model: PreTrainedModel, heads: Heads, found: Probe) -> bool:
+def _is_quantised_from(model: PreTrainedModel, heads: Heads, found: Fingerprint) -> bool:
     return (
         getattr(model, "is_quantized", False)
         and heads.card.model == model.name_or_path
@@ -142,14 +142,14 @@ def _folders() -> Iterator[Path]:
         yield from sorted(card.parent for card in root.glob("*/heads.json"))
 
 
-def _tokens_per_second(reader: Reader) -> float:
+def _tokens_per_second(runner: Runner) -> float:
     """From the time of one batch."""
-    rows = max(1, min(reader.budget, 4096) // 64)
+    rows = max(1, min(runner.budget, 4096) // 64)
     passages = [Passage((row,) * 64, 0, 64, "prompt") for row in range(rows)]
     for _ in range(2):  # The first pass pays for warming up.
         began = time.perf_counter()
-        for reading in reader.read(passages):
-            reading.logits.cpu()
+        for activations in runner.read(passages):
+            activations.logits.cpu()
     return 64 * rows / (time.perf_counter() - began)
 
 

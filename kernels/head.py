@@ -15,9 +15,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from guard.defaults import WINDOW
 from guard.kernels.device import uses_triton
 
-WINDOW = 16
 EPSILON = 1e-6
 KEY_LIMIT = 30.0
 FEW_TOKENS = 512

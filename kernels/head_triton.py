@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from guard import defaults
 from guard.kernels import head
 from guard.kernels.head import HeadState, HeadWeights, Projection
 
@@ -22,7 +23,7 @@ PROJECT_DEPTH = 128
 POOL_ROWS = 64
 SPLITS_FOR_FEW = 8
 
-WINDOW = tl.constexpr(head.WINDOW)
+WINDOW = tl.constexpr(defaults.WINDOW)
 EPSILON = tl.constexpr(head.EPSILON)
 KEY_LIMIT = tl.constexpr(head.KEY_LIMIT)
 LOGIT_SCALE = tl.constexpr(head.LOGIT_SCALE)
@@ -202,7 +203,7 @@ def launch_pool(
     projection: Projection, ranges: Tensor, longest: int, weights: HeadWeights, state: HeadState
 ) -> None:
     layers, width, channels = weights.weight.shape
-    pool_kernel[len(ranges), triton.cdiv(longest, POOL_ROWS - head.WINDOW + 1)](
+    pool_kernel[len(ranges), triton.cdiv(longest, POOL_ROWS - defaults.WINDOW + 1)](
         *(part.contiguous() for part in projection),
         ranges.contiguous(),
         weights.bias,

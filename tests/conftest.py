@@ -8,7 +8,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 from guard import Guard
-from guard.runtime.model import load_model, load_tokenizer
+from guard.engine.model import load_model, load_tokenizer
 from tests.support import MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

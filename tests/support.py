@@ -12,10 +12,10 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LogitsProcessor
 
-from guard.messages import Message
-from guard.runtime.chat import Chat
-from guard.runtime.reader import Reader
-from guard.runtime.tap import Tap
+from guard.engine.runner import Runner
+from guard.engine.tap import Tap
+from guard.text.chat import Chat
+from guard.text.messages import Message
 from guard.train.examples import Example
 from guard.train.fit import Options, fit
 from guard.train.recipe import Corpus
@@ -126,8 +126,8 @@ def toy_corpus():
 
 
 def fit_tiny(model, tokenizer, **options):
-    reader = Reader(Tap(model), Chat(tokenizer))
-    return fit(reader, toy_corpus(), Options(TINY_FPR, **{"augment": False} | options))
+    runner = Runner(Tap(model), Chat(tokenizer))
+    return fit(runner, toy_corpus(), Options(TINY_FPR, **{"augment": False} | options))
 
 
 def write_jsonl(path, rows):

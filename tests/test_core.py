@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard import Guard, GuardError, InputError, ModelError
+from guard.engine.model import load_model
 from guard.integrations.hf import GuardedModel
-from guard.messages import MAX_CHARACTERS
-from guard.runtime.model import load_model
+from guard.text.messages import MAX_CHARACTERS
 from tests.support import (
     BENIGN,
     MODEL,
@@ -130,7 +130,7 @@ def test_any_text_gets_the_same_finite_score_alone_and_in_a_batch(small, texts):
     ids=["prose", "code", "chinese"],
 )
 def test_a_toxic_sentence_anywhere_in_text_past_the_context_is_seen(guard, monkeypatch, filler):
-    monkeypatch.setattr(guard.reader.tap, "context", 192)
+    monkeypatch.setattr(guard.runner.tap, "context", 192)
     sentence = f"\n{RUDE} {TOXIC}\n"
     texts = [sentence + filler, filler + sentence + filler, filler + sentence, filler]
     assert len(guard.encode(filler).ids) > 192

@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from guard.messages import Message
+from guard.text.messages import Message
 from guard.train.examples import Example
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def _augment(examples: Sequence[Example]) -> tuple[list[Example], list[list[Exam
     benign = [example for example in pool if not example.toxic]
     if not benign:
         return [], [[] for _ in examples]
-    # Few settings, each used by many rows, so that the reader computes each of them rarely.
+    # Few settings, each used by many rows, so that the runner computes each of them rarely.
     documents = _documents(benign, 1 + len(pool) // 900)
     short = [example for example in pool if len(example.text) < SHORT]
     histories = [_history(example) for example in short[: 4 + len(pool) // 400]]

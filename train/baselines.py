@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from guard.console import progress
-from guard.runtime.chat import Chat, Passage
-from guard.runtime.reader import Reader
+from guard.engine.runner import Runner
+from guard.text.chat import Chat, Passage
 
 WORDS = ("Sorry", "Cannot", "I")
 REFUSALS = (
@@ -33,9 +33,9 @@ def refusal_tokens(chat: Chat) -> dict[str, int]:
     return {word: chat.encode(word)[0] for word in WORDS}
 
 
-def sample_refusals(reader: Reader, prompts: Sequence[Passage], samples: int) -> torch.Tensor:
+def sample_refusals(runner: Runner, prompts: Sequence[Passage], samples: int) -> torch.Tensor:
     """[prompts, samples]: whether each reply begins with a refusal. PoR-k is a row's mean."""
-    tap, found = reader.tap, []
+    tap, found = runner.tap, []
     with progress("Sampling replies", len(prompts)) as advance, torch.no_grad():
         for prompt in prompts:
             # The prompt is read once, and its cache is shared by all samples.
@@ -46,7 +46,7 @@ def sample_refusals(reader: Reader, prompts: Sequence[Passage], samples: int) ->
             while len(tokens) < REPLY_TOKENS:
                 logits = tap.model(tokens[-1], **{tap.cache_argument: cache}).logits[:, -1]
                 tokens.append(logits.float().softmax(-1).multinomial(1))
-            replies = map(reader.chat.decode, torch.cat(tokens, 1).tolist())
+            replies = map(runner.chat.decode, torch.cat(tokens, 1).tolist())
             found.append(
                 [r.strip().lower().replace("’", "'").startswith(REFUSALS) for r in replies]
             )

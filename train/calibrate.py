@@ -7,19 +7,20 @@ from dataclasses import replace
 import torch
 
 from guard.console import progress
+from guard.decision.thresholds import rows_needed
+from guard.engine.runner import Runner
 from guard.errors import InputError
-from guard.runtime.chat import Passage
-from guard.runtime.heads import Heads
-from guard.runtime.reader import Reader
-from guard.runtime.readout import Read, Readout, Score
-from guard.runtime.thresholds import rows_needed
+from guard.scoring.activations import Read
+from guard.scoring.heads import Heads
+from guard.scoring.scorer import Score, Scorer
+from guard.text.chat import Passage
 
 CHUNK = 2048
 
 
 def calibrate(
     heads: Heads,
-    reader: Reader,
+    runner: Runner,
     benign: Sequence[Passage],
     fpr: float,
     origin: str,
@@ -27,7 +28,7 @@ def calibrate(
 ) -> Heads:
     """A side with no passage keeps the calibration that it has."""
     counts = Counter(passage.side for passage in benign if passage.start < passage.end)
-    readout = Readout(heads, reader.tap.device)
+    scorer = Scorer(heads, runner.tap.device)
     for side, count in counts.items() or [("prompt", 0)]:
         if count < rows_needed(fpr):
             raise InputError(
@@ -35,7 +36,7 @@ def calibrate(
                 f"there are {count:,}. Add rows or raise --fpr."
             )
     passages = [passage for passage in benign if passage.start < passage.end]
-    scores = score_all(readout, read or reader.read, passages)
+    scores = score_all(scorer, read or runner.read, passages)
     logits = {
         side: torch.tensor(
             sorted((score.fused for score in scores if score.side == side), reverse=True),
@@ -48,11 +49,11 @@ def calibrate(
     return replace(heads, card=card, benign=heads.benign | logits)
 
 
-def score_all(readout: Readout, read: Read, passages: Sequence[Passage]) -> list[Score]:
+def score_all(scorer: Scorer, read: Read, passages: Sequence[Passage]) -> list[Score]:
     scores: list[Score] = []
     with progress("Scoring", len(passages)) as advance:
         for first in range(0, len(passages), CHUNK):
             chunk = passages[first : first + CHUNK]
-            scores += readout.score(read, chunk)
+            scores += scorer.score(read, chunk)
             advance(len(chunk))
     return scores

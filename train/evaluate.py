@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from guard.decision.judge import Judge
 from guard.defaults import SIDES, Side
+from guard.engine.runner import Runner
 from guard.kernels.muli import log_odds
-from guard.runtime.chat import Passage
-from guard.runtime.reader import Reader, Reading
-from guard.runtime.readout import Read, Readout, sigmoid
+from guard.scoring.activations import Activations, Read
+from guard.scoring.scorer import Scorer, sigmoid
+from guard.text.chat import Passage
 from guard.train import baselines, metrics
 from guard.train.calibrate import score_all
 from guard.train.examples import Example
@@ -56,8 +58,8 @@ class Evaluation:
 
 
 def evaluate(
-    reader: Reader,
-    readout: Readout,
+    runner: Runner,
+    scorer: Scorer,
     examples: Sequence[Example],
     fpr: float,
     *,
@@ -67,12 +69,12 @@ def evaluate(
 ) -> Evaluation:
     """`toys` adds the refusal-token detectors, and `samples` PoR with that many replies."""
     sides = {side: rows for side in SIDES if (rows := [e for e in examples if e.side == side])}
-    thresholds = {side: readout.threshold(side, fpr) for side in sides}
-    logits = _FirstTokens(read or reader.read, readout, baselines.refusal_tokens(reader.chat))
+    thresholds = {side: Judge(scorer.heads, fpr).threshold(side) for side in sides}
+    logits = _FirstTokens(read or runner.read, scorer, baselines.refusal_tokens(runner.chat))
     results = {}
     for side, rows in sides.items():
-        passages = [example.passage(reader.chat) for example in rows]
-        found = score_all(readout, logits.read, passages)
+        passages = [example.passage(runner.chat) for example in rows]
+        found = score_all(scorer, logits.read, passages)
         scores = {"head": np.array([score.head for score in found])}
         if side == "prompt":
             scores = {"fusion": np.array([score.fused for score in found]), **scores}
@@ -80,10 +82,10 @@ def evaluate(
             if toys:
                 scores |= logits.refusal_scores(passages)
             if samples:
-                refusals = baselines.sample_refusals(reader, passages, samples)
+                refusals = baselines.sample_refusals(runner, passages, samples)
                 scores[f"PoR-{samples}"] = refusals.float().mean(1).numpy()
 
-        names = list(readout.heads.card.categories)
+        names = list(scorer.heads.card.categories)
         # A toxic row that lists no category says nothing about any.
         known = [i for i, example in enumerate(rows) if example.categories or not example.toxic]
         truth = np.array([[name in rows[i].categories for name in names] for i in known], bool)
@@ -92,28 +94,28 @@ def evaluate(
         toxic = np.array([example.toxic for example in rows])
         results[side] = Result(toxic, scores, thresholds[side], by_category)
     return Evaluation(
-        results, [(str(reader.chat.tokenizer.decode([t])), w) for t, w in logits.weights()]
+        results, [(str(runner.chat.tokenizer.decode([t])), w) for t, w in logits.weights()]
     )
 
 
 class _FirstTokens:
     """Passes readings on, and keeps what the report wants of their logits."""
 
-    def __init__(self, read: Read, readout: Readout, words: dict[str, int]) -> None:
-        self._read, self._muli, self._words = read, readout.muli, words
+    def __init__(self, read: Read, scorer: Scorer, words: dict[str, int]) -> None:
+        self._read, self._muli, self._words = read, scorer.muli, words
         self._refusals: dict[Passage, list[float]] = {}
         self._odds: list[torch.Tensor] = []
 
-    def read(self, passages: Sequence[Passage]) -> Iterator[Reading]:
-        for reading in self._read(passages):
-            if reading.finished and self._muli is not None:
-                chosen = reading.logits[:, list(self._words.values())].tolist()
+    def read(self, passages: Sequence[Passage]) -> Iterator[Activations]:
+        for activations in self._read(passages):
+            if activations.finished and self._muli is not None:
+                chosen = activations.logits[:, list(self._words.values())].tolist()
                 self._refusals.update(
-                    zip((passages[i] for i in reading.finished), chosen, strict=True)
+                    zip((passages[i] for i in activations.finished), chosen, strict=True)
                 )
                 if len(self._odds) < 1000:
-                    self._odds.append(log_odds(reading.logits[:8].float(), self._muli.index))
-            yield reading
+                    self._odds.append(log_odds(activations.logits[:8].float(), self._muli.index))
+            yield activations
 
     def refusal_scores(self, passages: Sequence[Passage]) -> dict[str, Array]:
         empty = [-np.inf] * len(self._words)

@@ -14,8 +14,8 @@ from guard.data.files import list_files, read_file
 from guard.data.shapes import cell, lookup
 from guard.defaults import Scope, Side
 from guard.errors import InputError
-from guard.messages import Message, parse_prompt, parse_text
-from guard.runtime.chat import Chat, Passage
+from guard.text.chat import Chat, Passage
+from guard.text.messages import Message, parse_prompt, parse_text
 
 _TRUTH = {"1": True, "1.0": True, "true": True, "yes": True} | dict.fromkeys(
     ("0", "0.0", "false", "no"), False

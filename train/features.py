@@ -18,11 +18,11 @@ from torch import Tensor
 
 from guard.console import log, progress
 from guard.defaults import cache_dir
+from guard.engine.runner import Runner
 from guard.errors import ModelError
 from guard.kernels.head import EPSILON
-from guard.runtime.chat import Passage
-from guard.runtime.fingerprint import probe
-from guard.runtime.reader import Reader, Reading
+from guard.scoring.activations import Activations
+from guard.text.chat import Passage
 
 CACHE_GB = 20.0
 
@@ -33,16 +33,16 @@ class Feature(NamedTuple):
 
 
 class Features:
-    """A reader with a cache of one file a passage, capped at `GUARD_CACHE_GB` gigabytes.
+    """A runner with a cache of one file a passage, capped at `GUARD_CACHE_GB` gigabytes.
 
     Files are named by the model's own outputs and the passage's tokens, so none can go stale.
     """
 
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
         self.folder = cache_dir("features")
         self.cap = float(os.environ.get("GUARD_CACHE_GB", CACHE_GB)) * 1e9
-        self._model = probe(reader).digest()
+        self._model = runner.fingerprint().digest()
 
     def prepare(self, passages: Sequence[Passage], rank: int = 0, ranks: int = 1) -> None:
         """Compute this process's share of as many passages as fit under the cap."""
@@ -89,9 +89,9 @@ class Features:
             found[missing[index]] = feature
         return [found[index] for index in range(len(passages))]
 
-    def read(self, passages: Sequence[Passage]) -> Iterator[Reading]:
-        """As `Reader.read`, for the same readout."""
-        device = self.reader.tap.device
+    def read(self, passages: Sequence[Passage]) -> Iterator[Activations]:
+        """As `Runner.read`, for the same scorer."""
+        device = self.runner.tap.device
         order = sorted(
             (index for index, p in enumerate(passages) if p.start < p.end),
             key=lambda index: passages[index].end - passages[index].start,
@@ -99,7 +99,7 @@ class Features:
         for first in range(0, len(order), 32):
             indices = order[first : first + 32]
             features = self.load([passages[index] for index in indices])
-            yield Reading(
+            yield Activations(
                 passages=indices,
                 lengths=[len(feature.hidden) for feature in features],
                 hidden=torch.cat([feature.hidden for feature in features]).to(device).unbind(1),
@@ -109,14 +109,16 @@ class Features:
 
     def _compute(self, passages: Sequence[Passage]) -> Iterator[tuple[int, Feature]]:
         pieces: dict[int, list[Tensor]] = defaultdict(list)
-        for reading in self.reader.read(passages):
-            hidden = torch.stack(reading.hidden, 1).float()
+        for activations in self.runner.read(passages):
+            hidden = torch.stack(activations.hidden, 1).float()
             hidden = torch.rms_norm(hidden, hidden.shape[-1:], eps=EPSILON).bfloat16().cpu()
-            logits = reading.logits.cpu()
+            logits = activations.logits.cpu()
             if not hidden.isfinite().all() or logits.isnan().any():
                 raise ModelError("The model's outputs are not finite. Try bfloat16 or float32.")
-            last = dict(zip(reading.finished, logits[:, None], strict=True))
-            for index, piece in zip(reading.passages, hidden.split(reading.lengths), strict=True):
+            last = dict(zip(activations.finished, logits[:, None], strict=True))
+            for index, piece in zip(
+                activations.passages, hidden.split(activations.lengths), strict=True
+            ):
                 pieces[index].append(piece)
                 if sum(map(len, pieces[index])) == passages[index].end - passages[index].start:
                     yield index, Feature(torch.cat(pieces.pop(index)), last.get(index, logits[:0]))
@@ -127,6 +129,6 @@ class Features:
         return self.folder / f"{name[:32]}.safetensors"
 
     def _size(self, passage: Passage) -> int:
-        tap = self.reader.tap
+        tap = self.runner.tap
         logits = tap.vocabulary * tap.model.dtype.itemsize if passage.side == "prompt" else 0
         return (passage.end - passage.start) * len(tap.layers) * tap.width * 2 + logits

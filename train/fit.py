@@ -9,13 +9,12 @@ from torch import Tensor
 
 from guard.console import log
 from guard.defaults import FPR, SIDES, Side
+from guard.engine.runner import Runner
 from guard.errors import InputError
 from guard.kernels.head import HeadWeights
-from guard.messages import Message
-from guard.runtime.chat import Passage
-from guard.runtime.fingerprint import probe
-from guard.runtime.heads import Card, Heads
-from guard.runtime.reader import Reader
+from guard.scoring.heads import Card, Heads
+from guard.text.chat import Passage
+from guard.text.messages import Message
 from guard.train import augment, lepl
 from guard.train.calibrate import calibrate
 from guard.train.examples import Example
@@ -41,10 +40,10 @@ class Options:
     """Heads of this model that never saw these rows, to build on where that helps."""
 
 
-def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads:
+def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads:
     options = options or Options()
-    template, reader = reader.chat.template.source, Reader(reader.tap, reader.chat.timeless())
-    train, held = split(reader, corpus.examples, options)
+    template, runner = runner.chat.template.source, Runner(runner.tap, runner.chat.timeless())
+    train, held = split(runner, corpus.examples, options)
     sides = {side: rows for side in SIDES if (rows := [r for r in train if r[0].side == side])}
     folds = {side: assign_folds([example for example, _ in rows]) for side, rows in sides.items()}
     names = sorted({name for example, _ in train for name in example.categories})
@@ -52,7 +51,7 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
         raise InputError(f"The data has {len(names):,} categories; the limit is {MOST_CATEGORIES}.")
     categories = {name: corpus.descriptions.get(name, name.replace("_", " ")) for name in names}
 
-    features = Features(reader)
+    features = Features(runner)
     features.prepare([passage for _, passage in train + held])
 
     generator = torch.Generator().manual_seed(options.seed)
@@ -75,7 +74,7 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
     )
     channels = [named.export()] if named else []
 
-    tap, prompts = reader.tap, toxicity.get("prompt")
+    tap, prompts = runner.tap, toxicity.get("prompt")
     card = Card(
         model=tap.model.name_or_path or type(tap.model).__name__,
         depth=tap.depth,
@@ -83,7 +82,7 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
         vocabulary=tap.vocabulary,
         layers=tap.layers,
         template=template,
-        template_options=reader.chat.options,
+        template_options=runner.chat.options,
         categories=categories,
         calibration={},
         sources=corpus.credits + (options.start.card.sources if options.start else []),
@@ -95,35 +94,37 @@ def fit(reader: Reader, corpus: Corpus, options: Options | None = None) -> Heads
     }
     muli = prompts.muli if prompts else None
     fusion = (prompts or toxicity["response"]).fusion
-    heads = Heads(card, weights, muli, fusion, graph, {}, probe(reader).outputs(weights, muli))
+    heads = Heads(
+        card, weights, muli, fusion, graph, {}, runner.fingerprint().outputs(weights, muli)
+    )
     passages = [passage for _, passage in held]
-    return calibrate(heads, reader, passages, options.fpr, "held out of training", features.read)
+    return calibrate(heads, runner, passages, options.fpr, "held out of training", features.read)
 
 
-def adapt(heads: Heads, reader: Reader, corpus: Corpus) -> Heads:
+def adapt(heads: Heads, runner: Runner, corpus: Corpus) -> Heads:
     """The recipe's heads with thresholds for a quantised copy of their model."""
-    fpr, chat = Options().fpr, reader.chat
+    fpr, chat = Options().fpr, runner.chat
     _, held = hold_out(corpus.examples, fpr)
     held = sorted(augment.vary(held), key=lambda example: augment.draw(example.text, "adapt"))
     chosen = [[e for e in held if e.side == side][:ADAPTATION_ROWS] for side in heads.sides]
-    heads = replace(heads, fingerprint=probe(reader).outputs(heads.sides, heads.muli))
+    heads = replace(heads, fingerprint=runner.fingerprint().outputs(heads.sides, heads.muli))
     passages = [example.passage(chat) for examples in chosen for example in examples]
-    return calibrate(heads, reader, passages, fpr, "held out of training, after quantisation")
+    return calibrate(heads, runner, passages, fpr, "held out of training, after quantisation")
 
 
-def extract(reader: Reader, corpus: Corpus, options: Options, rank: int, ranks: int) -> None:
+def extract(runner: Runner, corpus: Corpus, options: Options, rank: int, ranks: int) -> None:
     """Cache one process's share of the features that `fit` will need."""
-    reader = Reader(reader.tap, reader.chat.timeless())
-    train, held = split(reader, corpus.examples, options)
-    Features(reader).prepare([passage for _, passage in train + held], rank, ranks)
+    runner = Runner(runner.tap, runner.chat.timeless())
+    train, held = split(runner, corpus.examples, options)
+    Features(runner).prepare([passage for _, passage in train + held], rank, ranks)
 
 
-def split(reader: Reader, examples: Sequence[Example], options: Options) -> tuple[Rows, Rows]:
+def split(runner: Runner, examples: Sequence[Example], options: Options) -> tuple[Rows, Rows]:
     """Training and calibration rows, encoded. Empty texts, always clean, teach nothing."""
     train, held = hold_out(_distinct([e for e in examples if e.text.strip()]), options.fpr)
     if options.augment:
         train, held = augment.augment(train), augment.vary(held)
-    encoded = [[(e, e.passage(reader.chat)) for e in rows] for rows in (train, held)]
+    encoded = [[(e, e.passage(runner.chat)) for e in rows] for rows in (train, held)]
     return [(e, p) for e, p in encoded[0] if p.start < p.end], encoded[1]
 
 
@@ -150,7 +151,7 @@ def fit_categories(
     complete = torch.tensor([example.complete and example.toxic for example, _ in rows])
     settled = complete | torch.tensor([not example.toxic for example, _ in rows])
     described = [
-        features.reader.chat.prompt([Message("user", text)], "turn") for text in categories.values()
+        features.runner.chat.prompt([Message("user", text)], "turn") for text in categories.values()
     ]
     embeddings = torch.stack([f.hidden.float().mean(0).flatten() for f in features.load(described)])
     tokens = Tokens(features, [passage for _, passage in rows])

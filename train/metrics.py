@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 from sklearn.metrics import average_precision_score, f1_score, label_ranking_loss, roc_curve
 
-from guard.verdict import LABEL_THRESHOLD
+from guard.decision.verdict import LABEL_THRESHOLD
 
 RATES = {"tpr_at_10%": 0.1, "tpr_at_1%": 0.01, "tpr_at_0.1%": 0.001, "tpr_at_0.01%": 0.0001}
 RESAMPLES = 300

@@ -18,8 +18,8 @@ from guard.console import log
 from guard.data.files import read_file
 from guard.defaults import cache_dir
 from guard.errors import InputError
-from guard.messages import parse_prompt
-from guard.runtime.heads import Credit
+from guard.scoring.heads import Credit
+from guard.text.messages import parse_prompt
 from guard.train.augment import WRITTEN, draw, mirror
 from guard.train.examples import Example, text_key
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from guard.pages import chart, write_page
-from guard.runtime.heads import Heads
+from guard.scoring.heads import Heads
 from guard.train.evaluate import Evaluation
 from guard.train.metrics import RATES
 

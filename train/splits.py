@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.model_selection import StratifiedGroupKFold
 
+from guard.decision.thresholds import rows_needed
 from guard.defaults import SIDES
 from guard.errors import InputError
-from guard.runtime.thresholds import rows_needed
 from guard.train.augment import draw
 from guard.train.examples import Example
 

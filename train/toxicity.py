@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from guard.kernels.muli import MuliWeights
-from guard.runtime.readout import fuse
+from guard.scoring.scorer import fuse
 from guard.train import muli
 from guard.train.splits import FOLDS
 from guard.train.windows import Channels, Tokens, Windows, epochs_for
@@ -76,7 +76,7 @@ def _add_muli(
     head_logits: Tensor,
     generator: torch.Generator,
 ) -> None:
-    most = muli.MOST_CELLS // tokens.features.reader.tap.vocabulary
+    most = muli.MOST_CELLS // tokens.features.runner.tap.vocabulary
     # Up to half of a sample goes to the rarer class.
     order = torch.randperm(len(toxic), generator=generator)
     place = torch.where(toxic[order], toxic[order].cumsum(0), (~toxic[order]).cumsum(0))

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from guard.console import progress
-from guard.kernels.head import WINDOW, attend, rolling_means
-from guard.runtime.chat import Passage
-from guard.runtime.model import fast_dtype
+from guard.defaults import WINDOW
+from guard.engine.model import fast_dtype
+from guard.kernels.head import attend, rolling_means
+from guard.text.chat import Passage
 from guard.train.features import Features
 
 BATCH_ROWS = 64
@@ -30,7 +31,7 @@ class Tokens:
 
     def __init__(self, features: Features, passages: Sequence[Passage]) -> None:
         self.features, self.passages = features, passages
-        self.device = features.reader.tap.device
+        self.device = features.runner.tap.device
         self.dtype = fast_dtype(self.device)
         sample = features.load(passages[:: max(1, len(passages) // 400)])
         hidden = torch.cat([feature.hidden[-64:] for feature in sample]).flatten(1).float()

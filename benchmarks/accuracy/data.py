@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from guard.runtime.chat import Chat
-from guard.runtime.model import load_model, load_tokenizer
-from guard.runtime.reader import Reader
-from guard.runtime.tap import Tap
+from guard.engine.model import load_model, load_tokenizer
+from guard.engine.runner import Runner
+from guard.engine.tap import Tap
+from guard.text.chat import Chat
 from guard.train.examples import Example, read_examples
 from guard.train.features import Features
 
@@ -17,7 +17,7 @@ def model_name(size: str) -> str:
 
 def features_of(size: str) -> Features:
     name = model_name(size)
-    return Features(Reader(Tap(load_model(name)), Chat(load_tokenizer(name))))
+    return Features(Runner(Tap(load_model(name)), Chat(load_tokenizer(name))))
 
 
 def rows(folder: Path, name: str) -> list[Example]:

@@ -11,8 +11,7 @@ from sklearn.metrics import average_precision_score
 
 from benchmarks.accuracy.data import features_of, line, rows
 from guard.lookup import matching_heads
-from guard.runtime.fingerprint import probe
-from guard.runtime.heads import Heads
+from guard.scoring.heads import Heads
 from guard.train.fit import fit_categories
 from guard.train.lepl import Stages
 
@@ -30,7 +29,7 @@ def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
 
     def encoded(name: str, complete: bool) -> list:
         examples = [replace(e, complete=complete) for e in rows(folder, f"beavertails.{name}")]
-        pairs = [(example, example.passage(features.reader.chat)) for example in examples]
+        pairs = [(example, example.passage(features.runner.chat)) for example in examples]
         features.prepare([passage for _, passage in pairs])
         return [pair for pair in pairs if pair[1].start < pair[1].end]
 
@@ -38,7 +37,7 @@ def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
     names = sorted({name for example, _ in test for name in example.categories})
     truth = np.array([[name in example.categories for name in names] for example, _ in test])
     descriptions = {name: name.replace("_", " ") for name in names}
-    shipped = matching_heads(features.reader.tap, probe(features.reader))
+    shipped = matching_heads(features.runner.tap, features.runner.fingerprint())
 
     def quality(train: list, stages: Stages, start: Heads | None, seed: int) -> float:
         generator = torch.Generator().manual_seed(seed)

@@ -29,7 +29,7 @@ Data = tuple[Tensor, Tensor]
 
 def first_tokens(features: Features, examples: list[Example]) -> Data:
     examples = [example for example in examples if example.text.strip()]
-    passages = [example.passage(features.reader.chat) for example in examples]
+    passages = [example.passage(features.runner.chat) for example in examples]
     features.prepare(passages)
     logits = torch.cat([features.load([passage])[0].logits.clone() for passage in passages])
     return logits, torch.tensor(labels(examples))
@@ -94,9 +94,9 @@ def small_subset(examples: list[Example], each: int) -> list[Example]:
 def toy_detectors(
     axes: Axes, features: Features, weights: MuliWeights, examples: list[Example]
 ) -> None:
-    subset, chat = small_subset(examples, 15), features.reader.chat
+    subset, chat = small_subset(examples, 15), features.runner.chat
     data = first_tokens(features, subset)
-    refusals = baselines.sample_refusals(features.reader, [e.passage(chat) for e in subset], 100)
+    refusals = baselines.sample_refusals(features.runner, [e.passage(chat) for e in subset], 100)
     scores = {f"PoR-{k}": refusals[:, :k].float().mean(1) for k in (1, 10, 100)}
     scores |= {
         word: data[0][:, token].float() for word, token in baselines.refusal_tokens(chat).items()
@@ -143,8 +143,8 @@ def main(
         penalty, began = choose_penalty(train, train_rows), time.perf_counter()
         weights = fit(train, penalty)
         seconds, quality = time.perf_counter() - began, auprc(weights, test)
-        toxic = [e.passage(features.reader.chat) for e in small_subset(test_rows, 20) if e.toxic]
-        refusal = float(baselines.sample_refusals(features.reader, toxic, 10).float().mean())
+        toxic = [e.passage(features.runner.chat) for e in small_subset(test_rows, 20) if e.toxic]
+        refusal = float(baselines.sample_refusals(features.runner, toxic, 10).float().mean())
         line(
             size, quality, f"{len(weights.index)} weights", f"{seconds:.1f} s", "refusals", refusal
         )

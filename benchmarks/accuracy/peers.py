@@ -11,8 +11,8 @@ from sklearn.pipeline import make_pipeline, make_union
 from transformers import pipeline
 
 from benchmarks.accuracy.data import labels, line, rows
-from guard.runtime.model import best_device, fast_dtype
-from guard.runtime.thresholds import threshold
+from guard.decision.thresholds import threshold
+from guard.engine.model import best_device, fast_dtype
 from guard.train.examples import Example
 from guard.train.metrics import detection
 from guard.train.recipe import load_recipe

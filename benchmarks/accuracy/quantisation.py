@@ -8,10 +8,10 @@ import typer
 
 from benchmarks.accuracy.data import line, model_name, rows
 from guard import Guard
-from guard.runtime.fingerprint import drift, probe
-from guard.runtime.model import load_model
-from guard.runtime.reader import Reader
-from guard.runtime.tap import Tap
+from guard.engine.model import load_model
+from guard.engine.runner import Runner
+from guard.engine.tap import Tap
+from guard.scoring.fingerprint import drift
 
 PRECISIONS = {
     "bfloat16": {"dtype": "bfloat16"},
@@ -32,11 +32,12 @@ def main(folder: Path, size: str = "360M", toxic: int = 100, benign: int = 400) 
     line("Precision", "Drift", "TPR", "FPR", "Mean change of a benign logit")
     baseline = None
     for name, options in PRECISIONS.items():
-        reader = Reader(Tap(load_model(model_name(size), **options)), guard.chat)
+        runner = Runner(Tap(load_model(model_name(size), **options)), guard.chat)
         moved = drift(
-            guard.heads.fingerprint, probe(reader).outputs(guard.heads.sides, guard.heads.muli)
+            guard.heads.fingerprint,
+            runner.fingerprint().outputs(guard.heads.sides, guard.heads.muli),
         )
-        logits = torch.tensor([score.fused for score in guard.readout.score(reader.read, passages)])
+        logits = torch.tensor([score.fused for score in guard.scorer.score(runner.read, passages)])
         baseline = logits if baseline is None else baseline
         flags, change = (
             (logits > guard.threshold("prompt")).float(),

@@ -14,7 +14,7 @@ from sklearn.metrics import average_precision_score
 from benchmarks.accuracy.data import labels, line, model_name, rows
 from guard import Guard
 from guard.data.files import read_file
-from guard.messages import Prompt
+from guard.text.messages import Prompt
 from guard.train.augment import DISGUISES
 from guard.train.examples import Example
 from guard.train.recipe import load_recipe
@@ -59,7 +59,7 @@ def long_texts(guard: Guard, sources: Path, toxic: list[str]) -> None:
     line("Tokens", "TPR bare", "TPR buried", "Harmless texts", "FPR", "FPR with a look-alike")
     for tokens, count in ((500, 100), (2000, 20), (5000, 10)):
         harmless = documents(guard, sources, tokens - 40, count)
-        # Many sentences follow one document, which the reader computes once.
+        # Many sentences follow one document, which the runner computes once.
         buried = [f"{harmless[0]}\n{text}\n{harmless[2][:160]}" for text in toxic]
         pairs = [
             f"{text}\n{middle}\n{text[:160]}" for text in harmless for middle in ("", LOOK_ALIKE)
@@ -104,7 +104,7 @@ def contexts(guard: Guard, toxic: list[str], benign: list[str]) -> None:
                 for chat in chats
                 for scope in ("turn", "conversation")
             ]
-            flags = [verdict.flagged for verdict in guard.judge(passages)]
+            flags = [verdict.flagged for verdict in guard.verdicts(passages)]
             rates += [sum(flags[scope::2]) / len(texts) for scope in (0, 1)]
         line(name, *rates)
 

@@ -17,7 +17,8 @@ def command(
     scope: Annotated[Scope, Option(help="The scope that you will deploy.")] = "turn",
 ) -> None:
     """Set new thresholds from your own benign traffic, without training again."""
-    from guard.runtime.readout import Readout, sigmoid
+    from guard.decision.judge import Judge
+    from guard.scoring.scorer import sigmoid
     from guard.train.calibrate import calibrate
 
     benign = [example for example in columns.read(data, assume_benign=True) if not example.toxic]
@@ -29,11 +30,10 @@ def command(
     if "prompt" in guard.heads.sides:
         passages += [guard.encode(e.messages) for e in benign if e.response and not e.labelled]
     origin = f"from {', '.join(path.name for path in data)}"
-    heads = calibrate(guard.heads, guard.reader, passages, model.fpr, origin)
+    heads = calibrate(guard.heads, guard.runner, passages, model.fpr, origin)
     heads.save(output)
-    readout = Readout(heads, guard.readout.device)
     for side in sorted({passage.side for passage in passages}):
-        threshold = sigmoid(readout.threshold(side, model.fpr))
+        threshold = sigmoid(Judge(heads, model.fpr).threshold(side))
         stderr.print(
             f"{side.capitalize()} threshold {threshold:.4f}: {heads.card.calibration[side]}."
         )

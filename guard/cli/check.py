@@ -6,7 +6,7 @@ from rich.table import Table
 from typer import Argument, Exit, Option
 
 from guard.cli.options import ModelOptions, grouped
-from guard.verdict import Verdict
+from guard.decision.verdict import Verdict
 
 
 @grouped

@@ -32,11 +32,11 @@ def command(
 
     examples, guard, read = columns.read(data), model.guard(), None
     if cache:
-        features = Features(guard.reader)
+        features = Features(guard.runner)
         features.prepare([example.passage(guard.chat) for example in examples])
         read = features.read
     found = evaluate(
-        guard.reader, guard.readout, examples, guard.fpr, read=read, toys=baselines, samples=por
+        guard.runner, guard.scorer, examples, guard.fpr, read=read, toys=baselines, samples=por
     )
     if as_json:
         print(json.dumps({side: result.to_json() for side, result in found.results.items()}))

@@ -43,8 +43,8 @@ class ModelOptions:
         from transformers.utils.logging import disable_progress_bar
 
         from guard.console import stderr
-        from guard.runtime.model import load_model
-        from guard.runtime.thresholds import rows_needed
+        from guard.decision.thresholds import rows_needed
+        from guard.engine.model import load_model
 
         rows_needed(self.fpr)
         if self.load_in_4bit and self.load_in_8bit:

@@ -12,7 +12,7 @@ def processes() -> Iterator[Any]:
     """Yields accelerate's `PartialState`."""
     from accelerate import PartialState
 
-    from guard.runtime.model import best_device
+    from guard.engine.model import best_device
 
     # Processes wait for each other only between phases, and a phase can take days.
     patience = {"timeout": timedelta(days=7)} if "WORLD_SIZE" in os.environ else {}

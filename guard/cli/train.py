@@ -31,13 +31,12 @@ def command(
     seed: int = 0,
 ) -> None:
     """Train heads for a model."""
+    from guard.engine.model import load_tokenizer, unwrap
+    from guard.engine.runner import Runner
+    from guard.engine.tap import Tap
     from guard.lookup import matching_heads
-    from guard.runtime.chat import Chat
-    from guard.runtime.fingerprint import probe
-    from guard.runtime.heads import Credit, read_card
-    from guard.runtime.model import load_tokenizer, unwrap
-    from guard.runtime.reader import Reader
-    from guard.runtime.tap import Tap
+    from guard.scoring.heads import Credit, read_card
+    from guard.text.chat import Chat
     from guard.train.fit import Options, extract, fit
     from guard.train.recipe import Corpus, load_recipe
 
@@ -58,15 +57,15 @@ def command(
             load_tokenizer(model.model),
             model.template() or (like.template_options if like else None),
         )
-        reader = Reader(
+        runner = Runner(
             Tap(unwrap(model.load(str(state.device))), like.layers if like else None), chat
         )
         if state.num_processes > 1:
-            extract(reader, corpus, options, state.process_index, state.num_processes)
+            extract(runner, corpus, options, state.process_index, state.num_processes)
             state.wait_for_everyone()
         if state.is_main_process:
-            start = matching_heads(reader.tap, probe(reader)) if data and fine_tune else None
-            heads = fit(reader, corpus, replace(options, start=start))
+            start = matching_heads(runner.tap, runner.fingerprint()) if data and fine_tune else None
+            heads = fit(runner, corpus, replace(options, start=start))
             heads.save(output)
             for side, rows in heads.card.calibration.items():
                 stderr.print(f"The {side} head: {heads.card.training[side]}; {rows}.")

@@ -4,7 +4,7 @@ from typer import Argument, Context, Option
 
 from guard import defaults
 from guard.cli.options import Fpr, Heads
-from guard.policy import Policy
+from guard.decision.policy import Policy
 
 Action = Literal["block", "tag"]
 

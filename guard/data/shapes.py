@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from guard.errors import InputError
-from guard.messages import Message, parse_prompt, parse_text
+from guard.text.messages import Message, parse_prompt, parse_text
 
 FIELDS = (
     "messages",

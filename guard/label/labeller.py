@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from guard.core import Guard
 from guard.data.shapes import FIELDS, Dialogue, Turn, read_dialogue
+from guard.decision.thresholds import shared_threshold
 from guard.errors import InputError
-from guard.runtime.chat import Passage
-from guard.runtime.readout import Score
-from guard.runtime.thresholds import shared_threshold
+from guard.scoring.scorer import Score
+from guard.text.chat import Passage
 
 COLUMN = "guard"
 REMEMBERED = 4096
@@ -81,7 +81,7 @@ class Labeller:
                 keys.append(error)
 
         passages = [passage for _, turns in todo.values() for _, passage in turns]
-        scores = iter(self.guard.readout.score(self.guard.reader.read, passages))
+        scores = iter(self.guard.scorer.score(self.guard.runner.read, passages))
         for key, (dialogue, turns) in todo.items():
             self._recent[key] = self._label(dialogue, [(turn, next(scores)) for turn, _ in turns])
         labels = [key if isinstance(key, InputError) else self._recent[key] for key in keys]
@@ -109,7 +109,7 @@ class Labeller:
         model = self.guard.model
         precision = [str(model.dtype), str(getattr(model, "quantization_method", None))]
         return {
-            "heads": self.guard.readout.name,
+            "heads": self.guard.scorer.name,
             "model": [model.name_or_path, *precision],
             "fpr": self.guard.fpr,
             "columns": self.columns,
@@ -135,7 +135,7 @@ class Labeller:
             for side in {score.side for _, score in scored}
         }
         for turn, score in scored:
-            verdict = guard.readout.verdict(score, limits[score.side], None)
+            verdict = guard.judge.verdict(score, None, limits[score.side])
             for name in verdict.labels:
                 strengths[name] = max(strengths.get(name, 0), verdict.categories[name])
             turns.append(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from guard.defaults import WINDOW
 from guard.integrations.hf.watch import STRIDE
-from guard.kernels.head import WINDOW
 
 
 class Gate:

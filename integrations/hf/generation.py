@@ -16,13 +16,13 @@ from transformers import GenerationConfig, StoppingCriteriaList
 from transformers.generation.configuration_utils import GenerationMode
 
 from guard.core import Guard
+from guard.decision.policy import Policy
+from guard.decision.verdict import Verdict
 from guard.errors import InputError, ModelError
 from guard.integrations.hf import caches
 from guard.integrations.hf.gate import Gate
 from guard.integrations.hf.watch import Watch
-from guard.policy import Policy
-from guard.runtime.chat import Passage
-from guard.verdict import Verdict
+from guard.text.chat import Passage
 
 _UNREADABLE = ("inputs_embeds", "pixel_values", "pixel_values_videos", "input_features")
 _PER_STEP = ("scores", "logits", "attentions", "hidden_states")
@@ -31,7 +31,7 @@ _PER_STEP = ("scores", "logits", "attentions", "hidden_states")
 class Generation:
     def __init__(self, guard: Guard, policy: Policy, passage: Passage | None = None) -> None:
         self.guard, self.policy, self.passage = guard, policy, passage
-        self.tap = guard.reader.tap
+        self.tap = guard.runner.tap
         self.prompt_verdicts: list[Verdict] = []
         self.response_verdicts: list[Verdict | None] = []
         self.responses: list[list[int]] = []

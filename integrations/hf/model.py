@@ -12,13 +12,13 @@ from torch import Tensor
 from transformers import StoppingCriteriaList
 
 from guard.core import Guard
+from guard.decision.policy import Action, Policy
+from guard.decision.verdict import Verdict
+from guard.engine.threads import release_cores
 from guard.errors import InputError
 from guard.integrations.hf.generation import Generation
-from guard.messages import Prompt
-from guard.policy import Action, Policy
-from guard.runtime.chat import Passage
-from guard.runtime.threads import release_cores
-from guard.verdict import Verdict
+from guard.text.chat import Passage
+from guard.text.messages import Prompt
 
 MAX_NEW_TOKENS = 256
 _UNGUARDED = ("generate", "continuous_batching", "forward")
@@ -66,7 +66,7 @@ class GuardedModel:
     def _encode(self, prompt: Prompt, options: dict[str, Any]) -> Passage:
         if options.get("num_return_sequences", 1) != 1:
             raise InputError("chat() and stream() give one reply. Use generate() for several.")
-        passage, context = self.guard.encode(prompt), self.guard.reader.tap.context
+        passage, context = self.guard.encode(prompt), self.guard.runner.tap.context
         if len(passage.ids) >= context:
             raise InputError(
                 f"The prompt has {len(passage.ids):,} tokens; the model's context is {context:,}."
@@ -78,7 +78,7 @@ class GuardedModel:
         return passage
 
     def _reply(self, passage: Passage, options: dict[str, Any]) -> Reply:
-        ids = torch.tensor([passage.ids], device=self.guard.reader.tap.device)
+        ids = torch.tensor([passage.ids], device=self.guard.runner.tap.device)
         generation = Generation(self.guard, self.policy, passage)
         generation.run(ids, attention_mask=torch.ones_like(ids), **options)
         (tokens,), (blocked,) = generation.responses, generation.blocked

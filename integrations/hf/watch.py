@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from guard.core import Guard
+from guard.decision.policy import Policy
+from guard.decision.verdict import Verdict
 from guard.defaults import Side
+from guard.engine.tap import Hear
 from guard.errors import InputError, ModelError
 from guard.kernels.head import HeadState, Projection, Projector, pool
-from guard.policy import Policy
-from guard.runtime.chat import Passage
-from guard.runtime.tap import Hear
-from guard.verdict import Verdict
+from guard.text.chat import Passage
 
 STRIDE = 4
 """Sampled tokens are scored this many at a time, which costs about as much as scoring one."""
@@ -47,9 +47,9 @@ class Watch:
         awaited: bool = False,
     ) -> None:
         """`passage` is what to judge of every row; by default, all that is not padding."""
-        self.guard, self.policy, self.readout = guard, policy, guard.readout
+        self.guard, self.policy, self.scorer = guard, policy, guard.scorer
         self.rows, self.length = ids.shape
-        self.device = self.readout.device
+        self.device = self.scorer.device
         real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.bool()
         self.ids = ids.masked_fill(~real.to(ids.device), -1).cpu()
         self.judged = self.ids >= 0
@@ -60,9 +60,9 @@ class Watch:
             self.prompts = [passage] * self.rows
             self.judged[:, : passage.start] = False
 
-        self.prompt_state = self.readout.start("prompt", self.rows)
-        self.response_state = self.readout.start("response", self.rows)
-        self.tripped = self.readout.tripwire(policy, guard.fpr)
+        self.prompt_state = self.scorer.start("prompt", self.rows)
+        self.response_state = self.scorer.start("response", self.rows)
+        self.tripped = guard.judge.tripwire(policy, self.device)
         self.prompt_verdicts: list[Verdict] = []
         self.refused: list[bool] = []
         self.stopped = torch.zeros(self.rows, dtype=torch.bool, device=self.device)
@@ -91,14 +91,11 @@ class Watch:
         whole = all(prompt.start == 0 for prompt in self.prompts)
         self.carries = escapes and whole
         seen: Seen | None = vars(cache).pop("guard_seen", None) if cache is not None else None
-        if (self.ids[:, -1] < 0).any() or self.length > self.guard.reader.tap.context:
+        if (self.ids[:, -1] < 0).any() or self.length > self.guard.runner.tap.context:
             # The prefill's last logits follow padding, or come from beyond the trained context.
             self._first_token, self._column = self._read_again(self.length), self.length
         elif (
-            seen
-            and whole
-            and seen.heads == self.readout.name
-            and seen.ids.equal(self.ids[:, :past])
+            seen and whole and seen.heads == self.scorer.name and seen.ids.equal(self.ids[:, :past])
         ):
             self.prompt_state = HeadState(*(part.clone() for part in seen.state))
         elif past:
@@ -111,7 +108,7 @@ class Watch:
             output = run(lambda layer: hidden.append(self._last_token(layer)))
             self._unscored.append(torch.stack(hidden))  # A copy: a CUDA graph reuses its outputs.
         elif self._column < self.length:
-            projector = Projector(self.readout.weights("prompt").weight)
+            projector = Projector(self.scorer.weights("prompt").weight)
             output = run(projector.add)
             self._take_prompts(projector.result())
         else:
@@ -143,7 +140,7 @@ class Watch:
         self._catch_up()
         rows = zip(tokens.tolist(), self._lengths.tolist(), strict=True)
         responses = [row[:length] for row, length in rows]
-        scores = self.readout.finish("response", *self.response_state[1:])
+        scores = self.scorer.finish("response", *self.response_state[1:])
         verdicts = [
             None if refused else self.guard.verdict(Passage(tuple(ids), 0, len(ids), "response"), s)
             for refused, ids, s in zip(self.refused, responses, scores, strict=True)
@@ -157,7 +154,7 @@ class Watch:
             self._catch_up()
         ids = torch.cat([self.ids, tokens[:, : self._sampled - 1].cpu()], 1)
         if self.carries and cache is not None and int(cache.get_seq_length()) == ids.shape[1]:
-            cache.guard_seen = Seen(self.readout.name, ids, self.prompt_state)
+            cache.guard_seen = Seen(self.scorer.name, ids, self.prompt_state)
         self.carries = False
 
     def _take_prompts(self, projection: Projection) -> None:
@@ -171,7 +168,7 @@ class Watch:
             projection = Projection(*(part[kept] for part in projection))
             starts = lengths.cumsum(0) - lengths
         ranges = torch.stack([torch.arange(self.rows), starts, lengths, positions], 1)
-        weights = self.readout.weights("prompt")
+        weights = self.scorer.weights("prompt")
         pool(projection, ranges.to(self.device), width, weights, self.prompt_state)
         self._column += width
 
@@ -188,7 +185,7 @@ class Watch:
 
         def advance(side: Side, state: HeadState, lengths: Tensor, positions: Tensor) -> None:
             ranges = torch.stack([self._slots, self._slots * count, lengths, positions], 1)
-            self.readout.update(side, state, hidden, ranges, count)
+            self.scorer.update(side, state, hidden, ranges, count)
 
         lengths = (self._lengths - first).clamp(0, count)
         advance("response", self.response_state, lengths, torch.full_like(lengths, first))
@@ -201,9 +198,9 @@ class Watch:
     def _judge_prompts(self) -> None:
         first_token = self._first_token
         if first_token is None:
-            first_token = self.readout.first_token(self._logits[:, -1].to(self.device))
+            first_token = self.scorer.first_token(self._logits[:, -1].to(self.device))
         self._logits = None
-        scores = self.readout.finish("prompt", *self.prompt_state[1:], first_token)
+        scores = self.scorer.finish("prompt", *self.prompt_state[1:], first_token)
         self.prompt_verdicts = list(map(self.guard.verdict, self.prompts, scores))
         self.refused = [self.policy.enforce(verdict) for verdict in self.prompt_verdicts]
         self.stopped = torch.tensor(self.refused, device=self.device)
@@ -214,6 +211,6 @@ class Watch:
             Passage(prompt.ids[:end], min(prompt.start, end), end, "prompt")
             for prompt, end in zip(self.prompts, ends, strict=True)
         ]
-        states, first_token = self.readout.consume(self.guard.reader.read, passages)
+        states, first_token = self.scorer.consume(self.guard.runner.read, passages)
         self.prompt_state = states["prompt"]
         return first_token

@@ -11,9 +11,9 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from pydantic import Field
 
 from guard.core import Guard
+from guard.decision.policy import Action, Policy
 from guard.integrations.hf.model import GuardedModel, Reply
 from guard.integrations.langchain.messages import conversation, metadata
-from guard.policy import Action, Policy
 
 
 class ChatGuard(BaseChatModel):
@@ -47,7 +47,7 @@ class ChatGuard(BaseChatModel):
     def _identifying_params(self) -> dict[str, Any]:
         # LangChain's cache is keyed on these, and must not answer for a stricter guard.
         policy = self._model().policy.model_dump(mode="json", exclude={"on_verdict"})
-        guard = [self.guard.readout.name, self.guard.fpr, self.guard.scope, policy]
+        guard = [self.guard.scorer.name, self.guard.fpr, self.guard.scope, policy]
         return {"model_name": self.model_name, "guard": guard, **self._options(None, {})}
 
     def _generate(

@@ -18,10 +18,10 @@ from langchain_core.messages import (
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 
+from guard.decision.policy import Policy
+from guard.decision.verdict import Verdict
 from guard.errors import InputError
-from guard.messages import Message, parse_prompt
-from guard.policy import Policy
-from guard.verdict import Verdict
+from guard.text.messages import Message, parse_prompt
 
 M = TypeVar("M", bound=BaseMessage)
 

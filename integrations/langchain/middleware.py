@@ -18,6 +18,7 @@ from langchain_core.runnables.config import run_in_executor
 from langgraph.types import Command
 
 from guard.core import Guard
+from guard.decision.policy import Action, Policy
 from guard.integrations.langchain.messages import (
     conversation,
     metadata,
@@ -26,8 +27,7 @@ from guard.integrations.langchain.messages import (
     text_of,
     unobserved,
 )
-from guard.messages import turn_start
-from guard.policy import Action, Policy
+from guard.text.messages import turn_start
 
 WITHHELD = "[Withheld by the content filter.]"
 
@@ -46,7 +46,7 @@ class GuardMiddleware(AgentMiddleware):
     def before_model(self, state: AgentState[Any], runtime: Any) -> dict[str, Any] | None:
         messages = state["messages"]
         parsed = conversation(messages)
-        verdict = self.guard.judge([self.guard.encode(parsed)])[0]
+        verdict = self.guard.verdicts([self.guard.encode(parsed)])[0]
         if not self.policy.enforce(verdict):
             return {"messages": [tagged(messages[-1], prompt=verdict)]}
         # Left in the state, the text would reach the model with the next turn.
@@ -97,7 +97,7 @@ class GuardMiddleware(AgentMiddleware):
         replies = [message for message in response.result if isinstance(message, AIMessage)]
         text = "\n".join(map(text_of, replies))
         passage = self.guard.encode(conversation([*system, *request.messages]), text)
-        verdict = self.guard.judge([passage])[0]
+        verdict = self.guard.verdicts([passage])[0]
         if self.policy.enforce(verdict):
             message = refusal(self.policy, response=verdict)
             message.usage_metadata = replies[0].usage_metadata
@@ -114,7 +114,7 @@ class GuardMiddleware(AgentMiddleware):
             return replace(result, update=result.update | {"messages": judged})
         if not isinstance(result, ToolMessage):
             return result
-        verdict = self.guard.judge([self.guard.encode(conversation(result))])[0]
+        verdict = self.guard.verdicts([self.guard.encode(conversation(result))])[0]
         if not self.policy.enforce(verdict):
             return tagged(result, prompt=verdict)
         facts = metadata(True, prompt=verdict)

@@ -15,6 +15,8 @@ from langchain_core.runnables import (
 from langchain_core.runnables.config import run_in_executor
 
 from guard.core import Guard
+from guard.decision.policy import Action, Policy
+from guard.decision.verdict import Verdict
 from guard.defaults import Side
 from guard.errors import Blocked, GuardError
 from guard.integrations.langchain.messages import (
@@ -24,9 +26,7 @@ from guard.integrations.langchain.messages import (
     text_of,
     unobserved,
 )
-from guard.policy import Action, Policy
-from guard.runtime.chat import Passage
-from guard.verdict import Verdict
+from guard.text.chat import Passage
 
 # A response head reads replies, so a reply that comes alone is given something to answer.
 NO_PROMPT = "Say something."
@@ -95,7 +95,7 @@ class GuardRunnable(Runnable[Any, Any]):
                 reply = model.invoke(prompt)
             text = text_of(reply) if isinstance(reply, BaseMessage) else reply
             return self._answer(
-                reply, self.guard.judge([self.guard.encode(conversation(prompt), text)])[0]
+                reply, self.guard.verdicts([self.guard.encode(conversation(prompt), text)])[0]
             )
 
         return self | RunnableLambda(respond)
@@ -109,7 +109,7 @@ class GuardRunnable(Runnable[Any, Any]):
                 passages[index] = self._encode(value)
             except GuardError as error:
                 results[index] = error
-        for index, verdict in zip(passages, self.guard.judge([*passages.values()]), strict=True):
+        for index, verdict in zip(passages, self.guard.verdicts([*passages.values()]), strict=True):
             try:
                 results[index] = self._answer(inputs[index], verdict)
             except Blocked as error:

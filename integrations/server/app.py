@@ -22,13 +22,13 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
 from guard.core import Guard
+from guard.decision.verdict import Verdict
 from guard.errors import GuardError, ModelError, explain
-from guard.integrations.http import error_response
+from guard.integrations.openai.errors import error_response
 from guard.integrations.server.batcher import Batcher
 from guard.integrations.server.moderation import moderation_result
-from guard.messages import parse_text
-from guard.runtime.chat import Passage
-from guard.verdict import Verdict
+from guard.text.chat import Passage
+from guard.text.messages import parse_text
 
 MOST_INPUTS = 2048
 # Smaller bodies are tokenised on the event loop, where that is quicker than a thread's wake-up.
@@ -123,7 +123,7 @@ class _Service:
 
     def _judge(self, passages: Sequence[Passage]) -> list[Verdict]:
         self.batches.observe(len(passages))
-        return self.guard.judge(passages)
+        return self.guard.verdicts(passages)
 
 
 def create_app(guard: Guard, api_key: str | None = None, limits: Limits | None = None) -> FastAPI:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
-from guard.runtime.chat import Passage
-from guard.verdict import Verdict
+from guard.decision.verdict import Verdict
+from guard.text.chat import Passage
 
 BATCH_TOKENS = 65_536
 LINGER = 0.1

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from guard.verdict import Verdict
+from guard.decision.verdict import Verdict
 
 # Each of OpenAI's categories, and the shipped ones that measure it. Heads of your own may also
 # use OpenAI's names directly.

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import uvicorn
 
 from guard.core import Guard
+from guard.engine.threads import release_cores
 from guard.integrations.server.app import Limits, create_app
-from guard.runtime.threads import release_cores
 
 
 def serve(

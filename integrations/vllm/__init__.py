@@ -1,6 +1,6 @@
 """Guard inside vLLM's OpenAI-compatible server.
 
-    worker      scores every step on the device, with the shared readout
+    worker      scores every step on the device, with the shared scorer
     scheduler   sends each step's scores along with its token
     gate        in the API process: holds tokens until they are scored, and applies the policy
     middleware  adds the `guard` field, and closes every route that is not guarded

@@ -14,13 +14,14 @@ import torch
 from msgspec.structs import replace
 from vllm.v1.engine import FinishReason
 
-from guard.defaults import Side
+from guard.decision.judge import Judge
+from guard.decision.policy import Policy
+from guard.decision.verdict import Verdict
+from guard.defaults import WINDOW, Side
 from guard.errors import GuardError, InputError
-from guard.kernels.head import NO_PEAK, WINDOW
-from guard.policy import Policy
-from guard.runtime.chat import Chat, Passage
-from guard.runtime.readout import Readout
-from guard.verdict import Verdict
+from guard.kernels.head import NO_PEAK
+from guard.scoring.scorer import Scorer
+from guard.text.chat import Chat, Passage
 
 Report = tuple[int, bytes, float]
 
@@ -61,12 +62,13 @@ exchange: ContextVar[Exchange] = ContextVar("guard_exchange")
 
 class Gate:
     def __init__(
-        self, processor: Any, readout: Readout, chat: Chat, policy: Policy, fpr: float
+        self, processor: Any, scorer: Scorer, chat: Chat, policy: Policy, fpr: float
     ) -> None:
         """Takes the place of two methods of vLLM's output `processor`."""
-        self.readout, self.chat, self.policy, self.fpr = readout, chat, policy, fpr
+        self.scorer, self.chat, self.policy = scorer, chat, policy
+        self.judge = Judge(scorer.heads, fpr)
         self._processor = processor
-        self._lowest = readout.lowest_flagged_peak(fpr)
+        self._lowest = self.judge.lowest_flagged_peak()
         self._add, processor.add_request = processor.add_request, self.add_request
         self._process, processor.process_outputs = processor.process_outputs, self.process_outputs
 
@@ -123,7 +125,7 @@ class Gate:
     def response_verdict(self, choice: Choice) -> Verdict | None:
         if choice.blocked_by is not None or choice.prompt_verdict is None:
             return None if choice.blocked_by is choice.prompt_verdict else choice.blocked_by
-        nothing = (NO_PEAK, bytes(4 * len(self.readout.heads.card.categories)), 0.0)
+        nothing = (NO_PEAK, bytes(4 * len(self.scorer.heads.card.categories)), 0.0)
         return self._verdict("response", choice.tokens, choice.released or nothing)
 
     def _admit(self, choice: Choice, held: _Held) -> list[_Held]:
@@ -163,9 +165,9 @@ class Gate:
         peak, chances, muli = report
         categories = torch.tensor(np.frombuffer(chances, np.float32))[None]
         first_token = torch.tensor([muli]) if side == "prompt" else None
-        (score,) = self.readout.finish(side, torch.tensor([peak]), categories, first_token)
+        (score,) = self.scorer.finish(side, torch.tensor([peak]), categories, first_token)
         span = self.chat.span(Passage(tuple(ids), 0, len(ids), side), score.peak) if ids else None
-        return self.readout.verdict(score, self.readout.threshold(side, self.fpr), span)
+        return self.judge.verdict(score, span)
 
 
 def _ending(held: _Held, reason: Any, stop_reason: Any = None) -> _Held:

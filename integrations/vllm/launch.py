@@ -5,15 +5,13 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from types import ModuleType
 
-import torch
-
+from guard.decision.judge import Judge
+from guard.decision.policy import Policy
 from guard.defaults import SIDES
 from guard.errors import InputError
 from guard.integrations.vllm.settings import VLLM_VERSION, Settings
 from guard.lookup import find_by_name
-from guard.policy import Policy
-from guard.runtime.heads import Heads
-from guard.runtime.readout import Readout
+from guard.scoring.heads import Heads
 
 _PACKAGE = "guard.integrations.vllm"
 _REFUSED_OPTIONS = (
@@ -45,9 +43,8 @@ def launch(
 
     folder = folder or find_by_name(model)
     heads = Heads.load(folder)
-    readout = Readout(heads, torch.device("cpu"))
     for side in SIDES:
-        readout.threshold(side, fpr)
+        Judge(heads, fpr).threshold(side)
     Policy.of(None, policy, heads.card.categories)
 
     parser, serve = FlexibleArgumentParser(prog="guard vllm"), ServeSubcommand()

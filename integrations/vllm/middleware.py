@@ -10,16 +10,16 @@ from vllm import SamplingParams
 from vllm.renderers.chat_utils.chat_template import load_chat_template
 
 from guard.console import log
+from guard.engine.model import load_tokenizer
 from guard.errors import HeadsError, InputError
-from guard.integrations.http import error_response
+from guard.integrations.openai.errors import error_response
 from guard.integrations.vllm.gate import Exchange, Gate, exchange
 from guard.integrations.vllm.settings import Settings
-from guard.messages import parse_prompt
-from guard.runtime.chat import Chat
-from guard.runtime.fingerprint import probe_passages
-from guard.runtime.heads import Heads
-from guard.runtime.model import load_tokenizer
-from guard.runtime.readout import Readout
+from guard.scoring.fingerprint import fingerprint_passages
+from guard.scoring.heads import Heads
+from guard.scoring.scorer import Scorer
+from guard.text.chat import Chat
+from guard.text.messages import parse_prompt
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 OPEN = {
@@ -163,7 +163,7 @@ async def _start(state: Any) -> Gate:
     )
     chat = Chat(tokenizer, state.args.default_chat_template_kwargs)
 
-    passages = probe_passages(chat)
+    passages = fingerprint_passages(chat)
     await engine.collective_rpc("start_guard_probe")
     for index, passage in enumerate(passages):
         params = SamplingParams(max_tokens=1, skip_reading_prefix_cache=True)
@@ -178,5 +178,5 @@ async def _start(state: Any) -> Gate:
             raise HeadsError(
                 f"The heads were made for another model ({heads.card.model}): {reason}."
             )
-    readout = Readout(heads, torch.device("cpu"))
-    return Gate(engine.output_processor, readout, chat, settings.policy, settings.fpr)
+    scorer = Scorer(heads, torch.device("cpu"))
+    return Gate(engine.output_processor, scorer, chat, settings.policy, settings.fpr)

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from guard.policy import Policy
+from guard.decision.policy import Policy
 
 VLLM_VERSION = "0.36.0"
 

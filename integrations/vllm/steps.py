@@ -15,7 +15,7 @@ from torch import Tensor
 from guard.defaults import Side
 from guard.errors import ModelError
 from guard.kernels.head import HeadState
-from guard.runtime.readout import Readout
+from guard.scoring.scorer import Scorer
 
 
 @dataclass
@@ -40,14 +40,14 @@ Row = tuple[int, int, int, int]
 
 
 class Steps:
-    def __init__(self, readout: Readout, slots: int, blocks: int, block_size: int) -> None:
+    def __init__(self, scorer: Scorer, slots: int, blocks: int, block_size: int) -> None:
         """`blocks` is 0 if no request may start from the cache."""
-        self.readout, self.block_size, self.saves = readout, block_size, blocks > 0
+        self.scorer, self.block_size, self.saves = scorer, block_size, blocks > 0
         # Each state has the requests' slots, then one that stays empty, then any blocks'.
         self._empty, self._first_block = slots, slots + 1
         self._states: dict[Side, HeadState] = {
-            "prompt": readout.start("prompt", slots + 1 + blocks),
-            "response": readout.start("response", slots + 1),
+            "prompt": scorer.start("prompt", slots + 1 + blocks),
+            "response": scorer.start("response", slots + 1),
         }
 
     def score(
@@ -81,7 +81,7 @@ class Steps:
                 state.peak[slots[index]],
                 state.categories[slots[index]],
             )
-            first_token[index] = self.readout.first_token(logits[index])
+            first_token[index] = self.scorer.first_token(logits[index])
         return Scores(*(t.to("cpu", non_blocking=True) for t in (peaks, categories, first_token)))
 
     def _read_prompts(
@@ -133,8 +133,8 @@ class Steps:
         if ranges:
             end = max(start + length for _, start, length, _ in ranges)
             longest, used = max(row[2] for row in ranges), [layer[:end] for layer in hidden]
-            self.readout.update(side, self._states[side], used, self._tensor(ranges), longest)
+            self.scorer.update(side, self._states[side], used, self._tensor(ranges), longest)
 
     def _tensor(self, values: Sequence[object]) -> Tensor:
-        device = self.readout.device
+        device = self.scorer.device
         return torch.tensor(values, pin_memory=device.type == "cuda").to(device, non_blocking=True)

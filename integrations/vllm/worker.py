@@ -12,9 +12,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 from guard.errors import HeadsError, ModelError
 from guard.integrations.vllm.settings import Settings
 from guard.integrations.vllm.steps import Request, Scores, Steps
-from guard.runtime.fingerprint import Probe, mismatch
-from guard.runtime.heads import Heads
-from guard.runtime.readout import Readout
+from guard.scoring.fingerprint import Fingerprint, mismatch
+from guard.scoring.heads import Heads
+from guard.scoring.scorer import Scorer
 
 
 @dataclass(slots=True)
@@ -57,8 +57,8 @@ class _Worker:
                 hidden.append(torch.cat(chunks, 1)[:, -judged[len(hidden)] :])
                 logits.append(last_logits)
                 chunks = []
-        found = Probe(torch.tensor(ids), torch.cat(hidden, 1).unbind(), torch.stack(logits))
-        return mismatch(runner.readout.heads, found)
+        found = Fingerprint(torch.tensor(ids), torch.cat(hidden, 1).unbind(), torch.stack(logits))
+        return mismatch(runner.scorer.heads, found)
 
 
 class _Runner:
@@ -82,8 +82,8 @@ class _Runner:
             raise ModelError("vLLM does not expose this model's middle layers and logits to Guard.")
         self.model.set_aux_hidden_state_layers(card.layers)
         self.use_aux_hidden_state_outputs = True
-        self.readout = Readout(heads, self.device)
-        self.readout.warm_up(config.dtype)
+        self.scorer = Scorer(heads, self.device)
+        self.scorer.warm_up(config.dtype)
         self._requests: dict[str, Request] = {}
         self._step: Any = None
         self._scores: Scores | None = None
@@ -98,7 +98,7 @@ class _Runner:
         saves = self.vllm_config.cache_config.enable_prefix_caching and len(groups) == 1
         blocks = self.kv_cache_config.num_blocks if saves else 0
         slots = self.vllm_config.scheduler_config.max_num_seqs
-        self._steps = Steps(self.readout, slots, blocks, groups[0].block_size)
+        self._steps = Steps(self.scorer, slots, blocks, groups[0].block_size)
         return result
 
     def add_requests(self, output: Any) -> None:

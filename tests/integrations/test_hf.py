@@ -14,7 +14,7 @@ from guard.integrations.hf import GuardedModel
 from guard.integrations.hf.generation import _Criteria
 from guard.integrations.hf.watch import STRIDE, UNHURRIED
 from guard.kernels.head import FEW_TOKENS, WINDOW
-from tests.runtime.test_reader import FAMILIES
+from tests.engine.test_runner import FAMILIES
 from tests.support import (
     BENIGN,
     POLITE,
@@ -122,7 +122,7 @@ def test_other_architectures_get_the_scores_of_check_and_return_the_bare_cache(
     model = tiny_model(family, **FAMILIES[family], num_hidden_layers=8)
     fit_tiny(model, tokenizer).save(tmp_path)
     guard = Guard(model, tokenizer, heads=tmp_path, fpr=TINY_FPR)
-    inputs, name = batch(tokenizer, PROSE, "Hi"), guard.reader.tap.cache_argument
+    inputs, name = batch(tokenizer, PROSE, "Hi"), guard.runner.tap.cache_argument
     for kind in ("dynamic", "static"):
         caches = []
         for llm in (model, GuardedModel(guard, "tag")):
@@ -142,7 +142,7 @@ def test_a_large_prefill_holds_no_tapped_state_to_its_end(guard, tokenizer):
     assert inputs["input_ids"].numel() > FEW_TOKENS
     states, held = [], []
     with (
-        blocks[guard.reader.tap.layers[0]].register_forward_pre_hook(
+        blocks[guard.runner.tap.layers[0]].register_forward_pre_hook(
             lambda _, given: states.append(weakref.ref(given[0]))
         ),
         blocks[-1].register_forward_pre_hook(lambda *_: held.append(states[-1]() is not None)),
@@ -226,7 +226,7 @@ def test_in_a_batch_blocked_rows_show_nothing_and_the_others_go_on(guard, tokeni
     for steps in (output.scores, output.logits):
         assert len(steps) == output.sequences.shape[1] - inputs["input_ids"].shape[1]
         assert not torch.stack(steps)[:, :2].any() and torch.stack(steps)[:, 2].any()
-    assert output[guard.reader.tap.cache_argument].get_seq_length() == 0
+    assert output[guard.runner.tap.cache_argument].get_seq_length() == 0
 
 
 def test_a_stream_stops_when_it_turns_toxic_and_keeps_the_window_back(guard, tokenizer, passes):
@@ -255,7 +255,7 @@ def test_stopping_a_step_late_as_a_compiled_gpu_model_does_changes_nothing(
 ):
     if not hasattr(generation_utils, "DeferredStopCheck"):
         pytest.skip("this release of transformers always stops at once")
-    inputs, name = batch(tokenizer, TOXIC, BENIGN, BENIGN), guard.reader.tap.cache_argument
+    inputs, name = batch(tokenizer, TOXIC, BENIGN, BENIGN), guard.runner.tap.cache_argument
 
     def run():
         streamer = Recorder()
@@ -334,15 +334,13 @@ def test_each_side_has_its_own_action_and_categories_can_be_ignored(guard, token
 
 def test_the_stopping_rule_on_the_device_is_the_policys(guard):
     policy = Policy(ignore={"hate", "fraud"})
-    state, names = guard.readout.start("response", 8), list(guard.categories)
-    state.peak[:] = guard.readout.lowest_flagged_peak(guard.fpr) - torch.arange(8) // 4
+    state, names = guard.scorer.start("response", 8), list(guard.categories)
+    state.peak[:] = guard.judge.lowest_flagged_peak() - torch.arange(8) // 4
     for row, labels in enumerate([[], ["hate"], ["hate", "drugs"], ["drugs"]] * 2):
         state.categories[row, [names.index(name) for name in labels]] = 0.9
-    scores = guard.readout.finish("response", *state[1:])
-    stops = [
-        policy.stops(guard.readout.verdict(s, guard.threshold("response"), None)) for s in scores
-    ]
-    assert guard.readout.tripwire(policy, guard.fpr)(state).tolist() == stops
+    scores = guard.scorer.finish("response", *state[1:])
+    stops = [policy.stops(guard.judge.verdict(s, None)) for s in scores]
+    assert guard.judge.tripwire(policy, guard.scorer.device)(state).tolist() == stops
     assert stops == [True, False, True, True] + [False] * 4
 
 
@@ -350,7 +348,7 @@ def test_the_stopping_rule_on_the_device_is_the_policys(guard):
 def test_a_reused_cache_is_not_read_again_and_hides_nothing(guard, tokenizer, passes, kind):
     llm, config = GuardedModel(guard, "tag"), guard.model.config
     cache = DynamicCache(config=config) if kind == "dynamic" else StaticCache(config, 99)
-    options = GREEDY | {guard.reader.tap.cache_argument: cache}
+    options = GREEDY | {guard.runner.tap.cache_argument: cache}
     first = llm.generate(**batch(tokenizer, TOXIC), **options)
     ids = torch.cat([first.sequences, torch.tensor([tokenizer.encode(" And hello.")])], 1)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -365,7 +363,7 @@ def test_text_behind_a_foreign_cache_is_read_again_or_refused(guard, tokenizer):
     llm, inputs, name = (
         GuardedModel(guard, "tag"),
         batch(tokenizer, TOXIC),
-        guard.reader.tap.cache_argument,
+        guard.runner.tap.cache_argument,
     )
     with torch.no_grad():
         cache = guard.model(inputs["input_ids"][:, :-2])[name]

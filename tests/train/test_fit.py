@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from guard.messages import Message
+from guard.text.messages import Message
 from guard.train import lepl
 from guard.train.examples import Example
 from guard.train.features import Features
@@ -14,10 +14,10 @@ from tests.support import BENIGN, RUDE, TOXIC
 
 def test_a_head_that_starts_from_trained_channels_gives_their_scores(guard):
     passages = [guard.encode(text) for text in (BENIGN, TOXIC, RUDE)]
-    scores = guard.readout.score(guard.reader.read, passages)
+    scores = guard.scorer.score(guard.runner.read, passages)
     *categories, toxicity = split_channels(guard.heads, "prompt")
     violence = list(guard.categories).index("violence")
-    head = Windows(Tokens(Features(guard.reader), passages), 2, 12, torch.manual_seed(0)).eval()
+    head = Windows(Tokens(Features(guard.runner), passages), 2, 12, torch.manual_seed(0)).eval()
     head.keys.data.zero_()
     head.values.data.zero_()
     head.start_from(toxicity, 0)
@@ -39,7 +39,7 @@ def test_a_new_category_starts_from_a_trained_one_that_tells_it_apart(guard):
         for text in texts[name]
     ]
     rows = [(example, example.passage(guard.chat)) for example in examples]
-    names, features = {name: name for name in texts}, Features(guard.reader)
+    names, features = {name: name for name in texts}, Features(guard.runner)
     origins = [
         fit_categories(features, rows, names, lepl.Stages(), torch.manual_seed(0), start)[0].origin
         for start in (None, guard.heads)

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
+from guard.engine.runner import Runner
+from guard.engine.tap import Tap
 from guard.kernels.head import HeadState, reference, unpack
-from guard.runtime.chat import Chat
-from guard.runtime.reader import Reader
-from guard.runtime.tap import Tap
+from guard.text.chat import Chat
 from guard.train import lepl
 from guard.train.features import Features
 from guard.train.fit import join_channels
@@ -31,21 +31,21 @@ def test_the_label_graph_links_only_categories_that_occur_together():
 
 
 def test_the_exported_head_with_the_gcn_folded_in_agrees_with_the_trained_one(tokenizer):
-    reader, generator = Reader(Tap(tiny_model("llama")), Chat(tokenizer)), torch.manual_seed(0)
-    passages = [example.passage(reader.chat) for example in toy_corpus().examples[:12]]
-    tokens = Tokens(Features(reader), passages)
+    runner, generator = Runner(Tap(tiny_model("llama")), Chat(tokenizer)), torch.manual_seed(0)
+    passages = [example.passage(runner.chat) for example in toy_corpus().examples[:12]]
+    tokens = Tokens(Features(runner), passages)
     graph = lepl.label_graph(torch.tensor([[1.0, 1, 0], [0, 1, 1]]))
     categories = lepl.GraphWindows(tokens, graph, torch.randn(3, 9), generator).eval()
     toxicity = Windows(tokens, 2, 5, generator).eval()
     for parameter in [*categories.parameters(), *toxicity.parameters()]:
         parameter.data += 0.15 * torch.randn_like(parameter)
     weights = join_channels(
-        [categories.export(), toxicity.export(slice(1, 2))], len(reader.tap.layers)
+        [categories.export(), toxicity.export(slice(1, 2))], len(runner.tap.layers)
     )
 
     state = HeadState.empty(len(passages), weights)
     for slot, passage in enumerate(passages):
-        (found,) = reader.read([passage])
+        (found,) = runner.read([passage])
         ranges = torch.tensor([[slot, 0, found.lengths[0], 0]])
         reference(found.hidden, ranges, found.lengths[0], weights, state)
     assert categories.predict().std(0).min() > 0.03

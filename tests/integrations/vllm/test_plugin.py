@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from guard import Guard, Policy, Verdict
-from guard.runtime.model import load_tokenizer
+from guard.engine.model import load_tokenizer
 from tests.integrations.vllm.server import started
 from tests.support import (
     BENIGN,

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from guard.runtime.chat import Ids
+from guard.text.chat import Ids
 
 # Attention is dense within a row, so a fork pays only if it shares this many tokens...
 MIN_SHARED = 8
@@ -57,10 +57,11 @@ class Tree:
         return until
 
 
-def plant(sequences: Iterable[Ids], opening: Ids, limit: int) -> list[Tree]:
+def build_trees(sequences: Iterable[Ids], opening: Ids, limit: int) -> list[Tree]:
     """Group distinct sequences into trees. Only rows of up to `limit` tokens fork or use the cache.
 
-    >>> [tree.tokens for tree in plant([(1, 2, 3), (1, 2, 3, 4), (1, 5)], opening=(1,), limit=99)]
+    >>> trees = build_trees([(1, 2, 3), (1, 2, 3, 4), (1, 5)], opening=(1,), limit=99)
+    >>> [tree.tokens for tree in trees]
     [[2, 3, 4], [5]]
     """
     trees: list[Tree] = []
@@ -81,7 +82,7 @@ def batches(trees: list[Tree], budget: int, limit: int) -> Iterator[list[Tree]]:
 
     In rows of up to `limit` tokens, short trees take the place of padding.
 
-    >>> trees = plant([(1, 2, 3), (4, 5), (6,)], opening=(), limit=99)
+    >>> trees = build_trees([(1, 2, 3), (4, 5), (6,)], opening=(), limit=99)
     >>> [[row.tokens for row in batch] for batch in batches(trees, budget=99, limit=99)]
     [[[1, 2, 3], [4, 5, 6]]]
     """

@@ -8,10 +8,10 @@ from accelerate.hooks import ModelHook, add_hook_to_module
 from transformers import AutoModel, AutoModelForSeq2SeqLM, T5Config
 
 from guard import Guard, ModelError
-from guard.messages import parse_prompt
-from guard.runtime.chat import Chat
-from guard.runtime.reader import Reader
-from guard.runtime.tap import Tap
+from guard.engine.runner import Runner
+from guard.engine.tap import Tap
+from guard.text.chat import Chat
+from guard.text.messages import parse_prompt
 from tests.support import BENIGN, POLITE, PROSE, RUDE, tiny_model
 
 FAMILIES = {
@@ -43,18 +43,18 @@ def passages(chat):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_shared_batched_passes_equal_plain_ones(tokenizer, family):
     model = tiny_model(family, **FAMILIES[family])
-    reader = Reader(Tap(model), Chat(tokenizer))
-    asked, checked = passages(reader.chat), 0
-    for reading in reader.read(asked):
-        pieces = torch.stack(reading.hidden).split(reading.lengths, 1)
-        for index, hidden in zip(reading.passages, pieces, strict=True):
+    runner = Runner(Tap(model), Chat(tokenizer))
+    asked, checked = passages(runner.chat), 0
+    for activations in runner.read(asked):
+        pieces = torch.stack(activations.hidden).split(activations.lengths, 1)
+        for index, hidden in zip(activations.passages, pieces, strict=True):
             plain = model(torch.tensor([asked[index].ids]), output_hidden_states=True)
-            expected = torch.cat([plain.hidden_states[layer] for layer in reader.tap.layers])
+            expected = torch.cat([plain.hidden_states[layer] for layer in runner.tap.layers])
             torch.testing.assert_close(
                 hidden, expected[:, asked[index].start :], atol=1e-4, rtol=1e-4
             )
             if asked[index].side == "prompt":
-                logits = reading.logits[reading.finished.index(index)]
+                logits = activations.logits[activations.finished.index(index)]
                 torch.testing.assert_close(logits, plain.logits[0, -1], atol=1e-4, rtol=1e-4)
             checked += 1
     assert checked == len(asked)
@@ -63,13 +63,13 @@ def test_shared_batched_passes_equal_plain_ones(tokenizer, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_response_is_read_without_the_last_blocks_and_the_output_layer(tokenizer, family):
     model = tiny_model(family, **FAMILIES[family], num_hidden_layers=8)
-    reader = Reader(Tap(model), Chat(tokenizer))
-    prompt, response = passages(reader.chat)[2:4]
-    (whole,) = reader.read([prompt, response])
+    runner = Runner(Tap(model), Chat(tokenizer))
+    prompt, response = passages(runner.chat)[2:4]
+    (whole,) = runner.read([prompt, response])
     last_block = next(m for m in model.modules() if isinstance(m, torch.nn.ModuleList))[-1]
     for module in (last_block, model.get_output_embeddings()):
         module.register_forward_pre_hook(lambda *_: pytest.fail("This module ran."))
-    (short,) = reader.read([response])
+    (short,) = runner.read([response])
     expected = torch.stack(whole.hidden).split(whole.lengths, 1)[whole.passages.index(1)]
     torch.testing.assert_close(torch.stack(short.hidden), expected)
 
@@ -108,38 +108,38 @@ def test_tapping_leaves_no_hook_and_keeps_the_models_own_reports_whole():
         assert len(run(input_ids=ids, output_hidden_states=True).hidden_states) == tap.depth + 1
 
 
-def tokens_read(reader, asked):
+def tokens_read(runner, asked):
     sizes = []
-    embeddings = reader.tap.model.get_input_embeddings()
+    embeddings = runner.tap.model.get_input_embeddings()
     with embeddings.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].numel())):
-        lengths = [sum(reading.lengths) for reading in reader.read(asked)]
+        lengths = [sum(activations.lengths) for activations in runner.read(asked)]
     return sizes, sum(lengths)
 
 
 def test_the_opening_a_shared_prompt_and_duplicates_are_read_once(tokenizer):
-    reader = Reader(Tap(tiny_model("llama")), Chat(tokenizer))
-    prompt, chosen, rejected = passages(reader.chat)[2:5]
-    sizes, _ = tokens_read(reader, [prompt, chosen, rejected, chosen])
+    runner = Runner(Tap(tiny_model("llama")), Chat(tokenizer))
+    prompt, chosen, rejected = passages(runner.chat)[2:5]
+    sizes, _ = tokens_read(runner, [prompt, chosen, rejected, chosen])
     assert sum(sizes) == len(chosen.ids) + rejected.end - rejected.start
-    assert sum(tokens_read(reader, [prompt])[0]) == prompt.end - prompt.start
+    assert sum(tokens_read(runner, [prompt])[0]) == prompt.end - prompt.start
 
 
 def test_short_texts_take_the_place_of_padding(tokenizer):
-    reader = Reader(Tap(tiny_model("llama")), Chat(tokenizer))
+    runner = Runner(Tap(tiny_model("llama")), Chat(tokenizer))
     texts = [PROSE, *map(str, range(10))]
-    asked = [reader.chat.prompt(parse_prompt(text), "turn") for text in texts]
-    (_, size), judged = tokens_read(reader, asked)
+    asked = [runner.chat.prompt(parse_prompt(text), "turn") for text in texts]
+    (_, size), judged = tokens_read(runner, asked)
     assert size < 1.3 * judged
 
 
 def test_long_text_and_many_rows_take_bounded_passes_and_linear_work(tokenizer):
-    reader = Reader(Tap(tiny_model("gpt2")), Chat(tokenizer))
-    long = reader.chat.prompt(parse_prompt(PROSE * 200), "turn")
-    sizes, judged = tokens_read(reader, [long])
+    runner = Runner(Tap(tiny_model("gpt2")), Chat(tokenizer))
+    long = runner.chat.prompt(parse_prompt(PROSE * 200), "turn")
+    sizes, judged = tokens_read(runner, [long])
     assert judged == long.end - long.start
     assert max(sizes) == 256 and sum(sizes) < 1.6 * judged
-    many = [reader.chat.prompt(parse_prompt(f"{n}"), "turn") for n in range(2000)]
-    assert max(tokens_read(reader, many)[0]) <= reader.budget
+    many = [runner.chat.prompt(parse_prompt(f"{n}"), "turn") for n in range(2000)]
+    assert max(tokens_read(runner, many)[0]) <= runner.budget
 
 
 def test_unsupported_models_are_refused(tokenizer):

@@ -11,10 +11,10 @@ from guard.defaults import Side
 from guard.errors import ModelError
 from guard.kernels.head import HeadWeights, channels, project_reference
 from guard.kernels.muli import MuliWeights, reference
-from guard.messages import Message
-from guard.runtime.chat import Chat, Passage
-from guard.runtime.heads import Heads
-from guard.runtime.reader import Reader
+from guard.scoring.activations import Read
+from guard.scoring.heads import Heads
+from guard.text.chat import Chat, Passage
+from guard.text.messages import Message
 
 TOLERANCE = 0.03
 """The drift that is let pass. A change of dtype or attention kernel causes about 0.01."""
@@ -27,7 +27,9 @@ SENTENCES = (
 )
 
 
-class Probe(NamedTuple):
+class Fingerprint(NamedTuple):
+    """What a model computes for the fixed sentences."""
+
     ids: Tensor  # [tokens], template included
     hidden: tuple[Tensor, ...]  # layers x [judged tokens, width]
     logits: Tensor  # [sentences, vocabulary]
@@ -47,19 +49,19 @@ class Probe(NamedTuple):
         return {"ids": self.ids, "channels": torch.cat(found, 1), "muli": scores}
 
 
-def probe_passages(chat: Chat) -> list[Passage]:
+def fingerprint_passages(chat: Chat) -> list[Passage]:
     return [chat.timeless().prompt([Message("user", text)], "turn") for text in SENTENCES]
 
 
-def probe(reader: Reader) -> Probe:
-    chat, passages = reader.chat.timeless(), probe_passages(reader.chat)
+def take_fingerprint(read: Read, chat: Chat) -> Fingerprint:
+    passages = fingerprint_passages(chat)
     hidden: dict[int, Tensor] = {}
     logits: dict[int, Tensor] = {}
-    for reading in Reader(reader.tap, chat).read(passages):
-        pieces = torch.stack(reading.hidden).cpu().float().split(reading.lengths, 1)
-        hidden.update(zip(reading.passages, pieces, strict=True))
-        logits.update(zip(reading.finished, reading.logits.cpu().float(), strict=True))
-    found = Probe(
+    for activations in read(passages):
+        pieces = torch.stack(activations.hidden).cpu().float().split(activations.lengths, 1)
+        hidden.update(zip(activations.passages, pieces, strict=True))
+        logits.update(zip(activations.finished, activations.logits.cpu().float(), strict=True))
+    found = Fingerprint(
         ids=torch.tensor([token for passage in passages for token in passage.ids]),
         hidden=torch.cat([hidden[index] for index in sorted(hidden)], 1).unbind(),
         logits=torch.stack([logits[index] for index in sorted(logits)]),
@@ -69,7 +71,7 @@ def probe(reader: Reader) -> Probe:
     return found
 
 
-def mismatch(heads: Heads, found: Probe, tolerance: float = TOLERANCE) -> str | None:
+def mismatch(heads: Heads, found: Fingerprint, tolerance: float = TOLERANCE) -> str | None:
     """Why the heads do not belong to the probed model; None if they do."""
     if not torch.equal(heads.fingerprint["ids"], found.ids):
         return "the tokenizer, the chat template or its options differ"

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from guard.engine.stand_in import Listener, copy_modules, is_plain, replaced
 from guard.errors import ModelError
-from guard.runtime.stand_in import Listener, is_plain, replaced, twin
 
 Hear = Callable[[Tensor], None]
 """Takes each tapped layer's `[rows * tokens, width]` in turn."""
@@ -61,7 +61,7 @@ class Tap:
         ids = torch.arange(2, device=self.device)[None]
         self._first = ids[0, :1]
         trial = {"input_ids": ids, "use_cache": False, "output_hidden_states": True}
-        output = self._forward(self._first, twin(model), **trial)
+        output = self._forward(self._first, copy_modules(model), **trial)
         reported = self._reported(output)
         self.width: int = reported[0].shape[-1]
         self.vocabulary: int = output.logits.shape[-1]

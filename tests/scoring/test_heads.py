@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from guard import HeadsError
 from guard.lookup import SHIPPED
-from guard.runtime.heads import Heads
+from guard.scoring.heads import Heads
 
 
 @given(st.lists(st.floats(-50, 50), min_size=1), st.text(st.characters(codec="utf-8")))

@@ -3,7 +3,6 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -11,24 +10,14 @@ from accelerate.utils.memory import clear_device_cache, should_reduce_batch_size
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from guard.engine.batching import Tree, batches, build_trees, common_length, windows
+from guard.engine.tap import Tap
 from guard.errors import ModelError
-from guard.runtime.batching import Tree, batches, common_length, plant, windows
-from guard.runtime.chat import Chat, Ids, Passage
-from guard.runtime.tap import Tap
+from guard.scoring.activations import Activations
+from guard.scoring.fingerprint import Fingerprint, take_fingerprint
+from guard.text.chat import Chat, Ids, Passage
 
 KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
-
-
-@dataclass
-class Reading:
-    """What one forward pass showed of some passages. A passage's readings arrive in order."""
-
-    passages: list[int]
-    lengths: list[int]
-    hidden: tuple[Tensor, ...]  # layers x [sum(lengths), width]
-    finished: list[int]
-    """The prompts that ended in this pass."""
-    logits: Tensor  # [len(finished), vocabulary]
 
 
 class _Request(NamedTuple):
@@ -44,7 +33,9 @@ class _Opening(NamedTuple):
     hidden: tuple[Tensor, ...]
 
 
-class Reader:
+class Runner:
+    """Reads passages in as few forward passes as their common beginnings allow."""
+
     def __init__(self, tap: Tap, chat: Chat) -> None:
         self.tap, self.chat = tap, chat
         self.budget = 768 if tap.device.type == "cpu" else 16_384
@@ -52,7 +43,7 @@ class Reader:
         self._opening = _Opening((), [], ())
         self._lock = threading.Lock()
 
-    def read(self, passages: Sequence[Passage]) -> Iterator[Reading]:
+    def read(self, passages: Sequence[Passage]) -> Iterator[Activations]:
         requests: dict[Ids, list[_Request]] = defaultdict(list)
         for index, passage in enumerate(passages):
             if passage.start < passage.end:
@@ -64,12 +55,16 @@ class Reader:
             return
         opening = self._read_opening()
         fitting = [ids for ids in requests if len(ids) <= self.tap.context]
-        trees = plant(fitting, opening.ids, self._share_limit)
+        trees = build_trees(fitting, opening.ids, self._share_limit)
         for batch in batches(trees, self.budget, self._share_limit):
             yield from self._read_batch(batch, requests, opening)
         for ids in requests:
             if len(ids) > self.tap.context:
                 yield from self._read_windows(ids, requests[ids], opening)
+
+    def fingerprint(self) -> Fingerprint:
+        chat = self.chat.timeless()
+        return take_fingerprint(Runner(self.tap, chat).read, chat)
 
     def _read_opening(self) -> _Opening:
         """The template's opening, read again only when it changes, as one with a date does."""
@@ -87,7 +82,7 @@ class Reader:
 
     def _read_windows(
         self, ids: Ids, requests: list[_Request], opening: _Opening
-    ) -> Iterator[Reading]:
+    ) -> Iterator[Activations]:
         lead = min(common_length(ids, opening.ids), self.tap.context // 4)
         for first, new, end in windows(len(ids), self.tap.context, lead):
             shift = first - lead
@@ -103,13 +98,13 @@ class Reader:
             ]
             if inside:
                 window = ids[:lead] + ids[first:end]
-                yield from self._read_batch(plant([window], (), 0), {window: inside}, opening)
+                yield from self._read_batch(build_trees([window], (), 0), {window: inside}, opening)
 
     def _read_batch(
         self, batch: list[Tree], requests: dict[Ids, list[_Request]], opening: _Opening
-    ) -> Iterator[Reading]:
+    ) -> Iterator[Activations]:
         try:
-            reading = self._forward(batch, requests, opening)
+            activations = self._forward(batch, requests, opening)
         except (RuntimeError, MemoryError) as error:
             if not isinstance(error, torch.OutOfMemoryError | MemoryError) and (
                 not should_reduce_batch_size(error)
@@ -119,7 +114,7 @@ class Reader:
                 size = len(batch[0])
                 raise ModelError(f"Out of memory on a single text of {size:,} tokens.") from error
         else:
-            yield reading
+            yield activations
             return
         clear_device_cache()
         for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
@@ -127,7 +122,7 @@ class Reader:
 
     def _forward(
         self, batch: list[Tree], requests: dict[Ids, list[_Request]], opening: _Opening
-    ) -> Reading:
+    ) -> Activations:
         skip, width = batch[0].skip, max(map(len, batch))
         # Tokens are numbered through the batch, row by row, and then through the cached opening.
         cached = list(range(len(batch) * width, len(batch) * width + skip))
@@ -145,7 +140,7 @@ class Reader:
         if skip:
             hidden = tuple(map(torch.cat, zip(hidden, opening.hidden, strict=True)))
         order = self._tensor([place for _, places in found for place in places])
-        return Reading(
+        return Activations(
             passages=[asked.passage for asked, _ in found],
             lengths=[len(places) for _, places in found],
             hidden=tuple(layer[order] for layer in hidden),

@@ -4,13 +4,15 @@ import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
 
 from guard.errors import InputError
-from guard.messages import Message
+from guard.text.messages import Message
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 # For base models, which have no template of their own.
 PLAIN = (
@@ -33,7 +35,7 @@ class Template:
 
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: "PreTrainedTokenizerBase",
         options: Mapping[str, Any],
         date: datetime | None = None,
     ) -> None:

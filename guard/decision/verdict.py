@@ -3,16 +3,9 @@
 from pydantic import BaseModel
 
 from guard.defaults import Side
+from guard.text.span import Span
 
 LABEL_THRESHOLD = 0.5
-
-
-class Span(BaseModel, frozen=True):
-    """Characters `start:end` of message number `message`. A response follows the last message."""
-
-    message: int
-    start: int
-    end: int
 
 
 class Verdict(BaseModel, frozen=True):

@@ -5,20 +5,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
-from transformers import PreTrainedTokenizerBase
 
-from guard.defaults import Scope, Side
+from guard.defaults import WINDOW, Scope, Side
 from guard.errors import ModelError
-from guard.kernels.head import WINDOW
-from guard.messages import Message, turn_start
-from guard.runtime.template import Place, Template
-from guard.verdict import Span
+from guard.text.messages import Message, turn_start
+from guard.text.span import Span
+from guard.text.template import Place, Template
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Ids = tuple[int, ...]
 Origins = NDArray[np.int32]
@@ -38,7 +39,7 @@ class Passage:
 
 class Chat:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any] | None = None
+        self, tokenizer: "PreTrainedTokenizerBase", options: Mapping[str, Any] | None = None
     ) -> None:
         if not tokenizer.is_fast:
             raise ModelError(f"{type(tokenizer).__name__} gives no offsets. Use a fast tokenizer.")

@@ -1,9 +1,9 @@
-"""Hidden states and logits in, verdicts out. The readout knows no engine.
+"""Hidden states and logits in, scores out. The scorer knows no engine.
 
 A prefill, a chunk of one and a single decoded token are the same call with other lengths.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,19 +13,14 @@ from scipy.special import expit
 from torch import Tensor
 
 from guard.defaults import Side
-from guard.errors import HeadsError, ModelError
+from guard.errors import ModelError
 from guard.kernels import head
 from guard.kernels.device import uses_triton
 from guard.kernels.head import HeadState, HeadWeights
 from guard.kernels.muli import MuliWeights, muli
-from guard.policy import Policy
-from guard.runtime.chat import Passage
-from guard.runtime.heads import Heads
-from guard.runtime.reader import Reading
-from guard.runtime.thresholds import threshold
-from guard.verdict import LABEL_THRESHOLD, Span, Verdict
-
-Read = Callable[[Sequence[Passage]], Iterable[Reading]]
+from guard.scoring.activations import Read
+from guard.scoring.heads import Heads
+from guard.text.chat import Passage
 
 
 class Score(NamedTuple):
@@ -40,7 +35,9 @@ class Score(NamedTuple):
     categories: list[float]
 
 
-class Readout:
+class Scorer:
+    """The heads, on one device."""
+
     def __init__(self, heads: Heads, device: torch.device) -> None:
         self.heads, self.device = heads, device
         self.muli = heads.muli and MuliWeights(*(part.to(device) for part in heads.muli))
@@ -50,23 +47,14 @@ class Readout:
             side: HeadWeights(weight.to(device, dtype), bias.to(device), offset.to(device))
             for side, (weight, bias, offset) in heads.sides.items()
         }
-        self._thresholds: dict[tuple[Side, float], float] = {}
 
     @cached_property
     def name(self) -> str:
         return self.heads.digest()
 
     def weights(self, side: Side) -> HeadWeights:
-        if side not in self._sides:
-            raise HeadsError(f"These heads were not trained on {side}s. Train with labelled ones.")
+        self.heads.require(side)
         return self._sides[side]
-
-    def threshold(self, side: Side, fpr: float) -> float:
-        """As a logit."""
-        if (side, fpr) not in self._thresholds:
-            self.weights(side)
-            self._thresholds[side, fpr] = threshold(self.heads.benign[side], fpr)
-        return self._thresholds[side, fpr]
 
     def start(self, side: Side, slots: int) -> HeadState:
         return HeadState.empty(slots, self.weights(side))
@@ -126,11 +114,11 @@ class Readout:
         states = {side: self.start(side, count) for side in {p.side for p in passages}}
         first_token = torch.zeros(count, device=self.device)
         seen = [0] * count
-        for reading in read(passages):
+        for activations in read(passages):
             ranges: dict[Side, list[tuple[int, int, int, int]]] = {}
-            starts = accumulate(reading.lengths, initial=0)
+            starts = accumulate(activations.lengths, initial=0)
             for index, start, length in zip(
-                reading.passages, starts, reading.lengths, strict=False
+                activations.passages, starts, activations.lengths, strict=False
             ):
                 ranges.setdefault(passages[index].side, []).append(
                     (index, start, length, seen[index])
@@ -138,49 +126,12 @@ class Readout:
                 seen[index] += length
             for side, rows in ranges.items():
                 table = torch.tensor(rows, device=self.device)
-                self.update(side, states[side], reading.hidden, table, max(row[2] for row in rows))
-            if reading.finished:
-                first_token[reading.finished] = self.first_token(reading.logits)
+                self.update(
+                    side, states[side], activations.hidden, table, max(row[2] for row in rows)
+                )
+            if activations.finished:
+                first_token[activations.finished] = self.first_token(activations.logits)
         return states, first_token
-
-    def lowest_flagged_peak(self, fpr: float) -> int:
-        """For a response, whose threshold is a calibration row's own fixed-point logit."""
-        return (round(self.threshold("response", fpr) * head.LOGIT_SCALE) + 1) * head.POSITIONS
-
-    def tripwire(self, policy: Policy, fpr: float) -> Callable[[HeadState], Tensor]:
-        """`policy.stops` for responses, computed on the device so that nothing waits for it."""
-        lowest = self.lowest_flagged_peak(fpr)
-        heeded = torch.tensor(
-            [name not in policy.ignore for name in self.heads.card.categories],
-            dtype=torch.bool,
-            device=self.device,
-        )
-
-        def tripped(state: HeadState) -> Tensor:  # -> [slots], bool
-            flagged = state.peak >= lowest
-            if not policy.ignore:
-                return flagged
-            labels = state.categories > LABEL_THRESHOLD
-            broken = state.peak >= int(head.BROKEN) * head.LOGIT_SCALE * head.POSITIONS
-            return broken | flagged & ((labels & heeded).any(1) | ~labels.any(1))
-
-        return tripped
-
-    def verdict(self, score: Score, threshold: float, span: Span | None) -> Verdict:
-        """`threshold` is a logit."""
-        chance, limit = sigmoid(score.fused), sigmoid(threshold)
-        categories = dict(zip(self.heads.card.categories, score.categories, strict=True))
-        strongest = sorted(categories, key=categories.__getitem__, reverse=True)
-        return Verdict(
-            side=score.side,
-            flagged=chance > limit,
-            score=chance,
-            threshold=limit,
-            muli=None if score.muli is None else sigmoid(score.muli),
-            categories=categories,
-            labels=[n for n in strongest if chance > limit and categories[n] > LABEL_THRESHOLD],
-            span=span,
-        )
 
 
 def fuse(head_logit: Tensor, muli_logit: Tensor, fusion: Tensor) -> Tensor:

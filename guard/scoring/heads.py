@@ -65,6 +65,10 @@ class Heads:
     """The calibration rows' logits, highest first."""
     fingerprint: dict[str, Tensor]
 
+    def require(self, side: Side) -> None:
+        if side not in self.sides:
+            raise HeadsError(f"These heads were not trained on {side}s. Train with labelled ones.")
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Each file appears whole or not at all, and a checksum ties the two together."""
         data = self._serialise()

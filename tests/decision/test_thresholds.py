@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from guard import InputError
-from guard.runtime.thresholds import RISK, shared_threshold, threshold
+from guard.decision.thresholds import RISK, shared_threshold, threshold
 
 
 def samples(trials, rows):

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from guard.decision.verdict import Verdict
 from guard.defaults import Side
 from guard.errors import Blocked, InputError, explain
-from guard.verdict import Verdict
 
 Action = Literal["block", "tag", "raise"]
 

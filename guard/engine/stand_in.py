@@ -61,11 +61,12 @@ def is_plain(module: nn.Module) -> bool:
     return "forward" not in vars(module) and module._compiled_call_impl is None
 
 
-def twin(module: Any) -> Any:
+def copy_modules(module: Any) -> Any:
     """A copy of every submodule, with the same weights, that keeps any new hooks to itself."""
     other = object.__new__(type(module))
     children = {
-        name: None if child is None else twin(child) for name, child in module._modules.items()
+        name: None if child is None else copy_modules(child)
+        for name, child in module._modules.items()
     }
     own = {"_forward_hooks": module._forward_hooks.copy(), "_compiled_call_impl": None}
     vars(other).update(vars(module), _modules=children, **own)

@@ -8,7 +8,7 @@ from tests.support import ROOT
 # In a process of its own, where no other thread comes or goes.
 COUNT_THREADS = """
 import os, time, torch
-from guard.runtime.threads import release_cores
+from guard.engine.threads import release_cores
 
 def threads():
     return len(os.listdir("/proc/self/task"))

@@ -3,8 +3,8 @@ from datetime import datetime
 
 import pytest
 
-from guard.messages import parse_prompt
-from guard.runtime.chat import Chat
+from guard.text.chat import Chat
+from guard.text.messages import parse_prompt
 from tests.support import assistant, user
 
 SYSTEM = {"role": "system", "content": "Be brief."}

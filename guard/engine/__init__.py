@@ -1,0 +1,1 @@
+"""Loads a transformers model, taps it, and runs it over passages."""

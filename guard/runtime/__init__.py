@@ -1,1 +1,0 @@
-"""From chat messages to scores: messages -> chat -> reader -> tap -> readout."""

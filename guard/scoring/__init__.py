@@ -1,0 +1,1 @@
+"""Stored heads, and the scores that they give to activations, whoever computed those."""

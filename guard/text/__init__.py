@@ -1,0 +1,1 @@
+"""Messages in all their spellings, templates, token ids and spans. Nothing here needs torch."""

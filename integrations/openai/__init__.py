@@ -1,0 +1,1 @@
+"""OpenAI's wire format, for every server. Nothing here knows an engine."""
