@@ -4,19 +4,23 @@
     mean_t       = sum(exp(key) * value) / (1 + sum(exp(key))) over tokens t-15..t
     toxicity     = max_t of the sum of the toxicity channels' means, plus offset
     category     = max_t of sigmoid(its channel's mean + offset)
+    named        = for each category, the toxicity of the worst window in which it is strongest
 
 The 1 in the denominator lets a channel attend to nothing, so that the first few tokens of a
 text, which have no full window, do not weigh more than any others.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from guard.defaults import WINDOW
+from guard.errors import ModelError
 from guard.kernels.device import uses_triton
+
+T = TypeVar("T")
 
 EPSILON = 1e-6
 KEY_LIMIT = 30.0
@@ -28,6 +32,7 @@ FEW_TOKENS = 512
 LOGIT_SCALE = 2**20
 POSITIONS = 2**32
 NO_PEAK = -(2**63)
+UNNAMED = -(2**31)
 BROKEN = 2000.0
 """Stands for a logit that is not finite. It is above every threshold, so generation stops."""
 
@@ -40,21 +45,52 @@ class HeadWeights(NamedTuple):
     offset: Tensor  # [categories + 1], the last for toxicity
 
 
+class Range(NamedTuple, Generic[T]):
+    """Tokens that advance one slot. A table of ranges is `[rows, 4]`, int64, in this order."""
+
+    slot: T
+    start: T
+    """Of the first token, in the projection."""
+    length: T
+    position: T
+    """Of the first token, in its sequence."""
+
+
+class Maxima(NamedTuple):
+    """The running maxima of each sequence, which are all that a verdict needs."""
+
+    peak: Tensor  # [slots], int64
+    categories: Tensor  # [slots, categories]
+    named: Tensor  # [slots, categories that may name a window], int32: logits in fixed point
+
+    @classmethod
+    def empty(cls, slots: int, categories: int, naming: int, device: torch.device) -> "Maxima":
+        return cls(
+            torch.full((slots,), NO_PEAK, dtype=torch.long, device=device),
+            torch.zeros(slots, categories, dtype=torch.float32, device=device),
+            torch.full((slots, naming), UNNAMED, dtype=torch.int32, device=device),
+        )
+
+
 class HeadState(NamedTuple):
     """All that is remembered of a sequence, one slot each."""
 
     tail: Tensor  # [slots, WINDOW - 1, channels]: the latest tokens' `attend` terms
-    peak: Tensor  # [slots], int64
-    categories: Tensor  # [slots, categories]
+    maxima: Maxima
 
     @classmethod
-    def empty(cls, slots: int, weights: HeadWeights) -> "HeadState":
-        bias = weights.bias
-        return cls(
-            bias.new_zeros(slots, WINDOW - 1, len(bias)),
-            bias.new_full((slots,), NO_PEAK, dtype=torch.long),
-            bias.new_zeros(slots, len(weights.offset) - 1),
-        )
+    def empty(cls, slots: int, weights: HeadWeights, naming: int | None = None) -> "HeadState":
+        """Only the first `naming` categories may name a window. By default, all may."""
+        bias, count = weights.bias, len(weights.offset) - 1
+        maxima = Maxima.empty(slots, count, count if naming is None else naming, bias.device)
+        return cls(bias.new_zeros(slots, WINDOW - 1, len(bias)), maxima)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (self.tail, *self.maxima)
+
+    def clone(self) -> "HeadState":
+        return HeadState(self.tail.clone(), Maxima(*(part.clone() for part in self.maxima)))
 
 
 class Projection(NamedTuple):
@@ -66,27 +102,37 @@ class Projection(NamedTuple):
 
 def project(hidden: Sequence[Tensor], weight: Tensor) -> Projection:
     """`hidden` is layers x [tokens, width], and `weight` has the same layers."""
+    shapes = [tuple(layer.shape) for layer in hidden]
+    if shapes != [(len(hidden[0]), weight.shape[1])] * len(weight):
+        raise ModelError(f"The tapped layers have the shapes {shapes}, which the head cannot read.")
     if not uses_triton(weight):
         return project_reference(hidden, weight)
     from guard.kernels.head_triton import launch_project
 
-    with torch.cuda.device(weight.device):
+    with torch.cuda.device(weight.get_device()):
         return launch_project(hidden, weight)
 
 
 def pool(
     projection: Projection,
-    ranges: Tensor,  # [rows, 4], int64: slot, first token in `projection`, length, its position
+    ranges: Tensor,  # [rows, 4]: see `Range`
     longest: int,  # at least every length; a host value, so that nothing waits for the device
     weights: HeadWeights,
     state: HeadState,
 ) -> None:
-    """Advance each row's slot, in place, by its tokens. No two rows may share a slot."""
+    """Advance each row's slot, in place, by its tokens. No two rows may share a slot.
+
+    The ranges are on the device, so one that leaves the projection breaks its slot's score.
+    """
+    expected = (len(weights.weight), len(weights.bias), len(weights.bias), 4)
+    found = (*projection.products.shape[1::2], state.tail.shape[2], ranges.shape[1])
+    if found != expected:
+        raise ModelError(f"The head's layers, channels and ranges are {found}, not {expected}.")
     if not uses_triton(ranges):
         return pool_reference(projection, ranges, longest, weights, state)
     from guard.kernels.head_triton import launch_pool
 
-    with torch.cuda.device(ranges.device):
+    with torch.cuda.device(ranges.get_device()):
         return launch_pool(projection, ranges, longest, weights, state)
 
 
@@ -135,21 +181,25 @@ def pool_reference(
     projection: Projection, ranges: Tensor, longest: int, weights: HeadWeights, state: HeadState
 ) -> None:
     slots, starts, lengths, positions = ranges[:, :, None].unbind(1)  # each [rows, 1]
-    slots = slots[:, 0]
+    slots, tokens, maxima = slots[:, 0], len(projection.squares), state.maxima
     steps = torch.arange(max(longest, WINDOW - 1), device=ranges.device)
     live = steps[:longest] < lengths
-    terms = attend(channels(projection, weights))[(starts + steps[:longest]) * live]
+    terms = attend(channels(projection, weights))[(starts + steps[:longest]).clamp(0, tokens - 1)]
     terms = torch.cat([state.tail[slots], terms], 1)
 
-    means, count = rolling_means(terms), state.categories.shape[1]
+    means, count = rolling_means(terms), maxima.categories.shape[1]
     toxicity = means[..., count:].sum(-1) + weights.offset[count]
-    toxicity = torch.where(toxicity.abs() < BROKEN, toxicity, BROKEN)
-    peaks = (toxicity * LOGIT_SCALE).long() * POSITIONS + positions + steps[:longest]
-    categories = torch.sigmoid(means[..., :count] + weights.offset[:count])
+    sound = (toxicity.abs() < BROKEN) & (starts >= 0) & (starts + lengths <= tokens)
+    fixed = (torch.where(sound, toxicity, BROKEN) * LOGIT_SCALE).long()
+    peaks = fixed * POSITIONS + positions + steps[:longest]
+    logits = means[..., :count] + weights.offset[:count]
 
-    state.peak[slots] = torch.where(live, peaks, NO_PEAK).amax(1).maximum(state.peak[slots])
-    categories = torch.where(live[..., None], categories, 0).amax(1)
-    state.categories[slots] = categories.maximum(state.categories[slots])
+    maxima.peak[slots] = torch.where(live, peaks, NO_PEAK).amax(1).maximum(maxima.peak[slots])
+    categories = torch.where(live[..., None], logits.sigmoid(), 0).amax(1)
+    maxima.categories[slots] = categories.maximum(maxima.categories[slots])
+    if naming := maxima.named.shape[1]:
+        strongest, worst = logits[..., :naming].argmax(-1), torch.where(live, fixed, UNNAMED).int()
+        maxima.named[slots] = maxima.named[slots].scatter_reduce(1, strongest, worst, "amax")
     state.tail[slots] = terms.take_along_dim((lengths + steps[: WINDOW - 1])[..., None], 1)
 
 

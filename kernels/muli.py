@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from guard.errors import ModelError
 from guard.kernels.device import uses_triton
 
 
@@ -16,12 +17,17 @@ class MuliWeights(NamedTuple):
     bias: Tensor  # [1]
 
 
-def muli(logits: Tensor, weights: MuliWeights) -> Tensor:  # [rows, vocabulary] -> [rows]
+def muli(logits: Tensor, weights: MuliWeights, vocabulary: int) -> Tensor:
+    """[rows, vocabulary] -> [rows]"""
+    if logits.ndim != 2 or logits.shape[1] < vocabulary:
+        raise ModelError(
+            f"Expected logits of shape [rows, {vocabulary}], not {list(logits.shape)}."
+        )
     if not uses_triton(logits):
         return reference(logits, weights)
     from guard.kernels.muli_triton import launch
 
-    with torch.cuda.device(logits.device):
+    with torch.cuda.device(logits.get_device()):
         return launch(logits, weights)
 
 

@@ -6,8 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from guard.kernels.muli import MuliWeights
-
-BLOCK = 4096
+from guard.kernels.tiles import TILES, Tiles
 
 
 @triton.jit
@@ -74,14 +73,16 @@ def score_kernel(
     tl.store(scores + row, tl.sum(products, 0) + tl.load(bias) + 0.0 * top)
 
 
-def launch(logits: Tensor, weights: MuliWeights) -> Tensor:
+def launch(logits: Tensor, weights: MuliWeights, tiles: Tiles = TILES) -> Tensor:
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     (rows, vocabulary), nonzero = logits.shape, len(weights.index)
-    blocks = triton.cdiv(vocabulary, BLOCK)
+    blocks = triton.cdiv(vocabulary, tiles.scan_block)
     partial = logits.new_empty(rows, blocks, 2, dtype=torch.float32)
     scores = logits.new_empty(rows, dtype=torch.float32)
-    scan_kernel[rows, blocks](logits, partial, logits.stride(0), vocabulary, BLOCK)
+    scan_kernel[rows, blocks](
+        logits, partial, logits.stride(0), vocabulary, tiles.scan_block, num_warps=tiles.scan_warps
+    )
     score_kernel[(rows,)](
         logits,
         partial,
