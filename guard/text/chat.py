@@ -1,139 +1,125 @@
-"""Messages become token ids, and the range of those ids that a verdict is about."""
+"""Messages become passages: token ids, and the range of those ids that a verdict is about."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from guard.defaults import WINDOW, Scope, Side
-from guard.errors import ModelError
-from guard.text.messages import Message, turn_start
+from guard.text.codec import Codec
+from guard.text.disguises import is_disguised, plain
+from guard.text.marks import Rendering
+from guard.text.messages import REASONING_KEYS, Message, turn_start
+from guard.text.passage import Ids, Origins, Passage
 from guard.text.span import Span
-from guard.text.template import Place, Template
+from guard.text.template import Template, on_day, template_source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Ids = tuple[int, ...]
-Origins = NDArray[np.int32]
-"""[tokens, 3]: each token's message, or -1 for the template's own, and its characters there."""
-
-
-@dataclass(frozen=True)
-class Passage:
-    """Tokens `ids[start:end]`, to be judged in the context of those before them."""
-
-    ids: Ids
-    start: int
-    end: int
-    side: Side
-    origins: Origins | None = field(default=None, compare=False, repr=False)
+NO_PROMPT = Message("user", "Say something.")
+"""A response head reads replies, so a reply that comes alone is given something to answer."""
+_OPEN_REASONING = re.compile(r"<think>\s*$")
 
 
 class Chat:
+    """A tokenizer and its template, with fixed options."""
+
     def __init__(
         self, tokenizer: "PreTrainedTokenizerBase", options: Mapping[str, Any] | None = None
     ) -> None:
-        if not tokenizer.is_fast:
-            raise ModelError(f"{type(tokenizer).__name__} gives no offsets. Use a fast tokenizer.")
-        self.tokenizer = tokenizer
-        self.options = dict(options or {})
-        self.template = Template(tokenizer, self.options)
-        # The caller's tokenizer holds padding and truncation as state that any thread may change.
-        self._codec = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        self._codec.no_padding()
-        self._codec.no_truncation()
-        self._control = {
-            token_id: token.content
-            for token_id, token in self._codec.get_added_tokens_decoder().items()
-            if token.special or (token.content.strip() and token.content in self.template.source)
-        }
+        self.tokenizer, self.options = tokenizer, dict(options or {})
+        source = template_source(tokenizer)
+        self.codec = Codec(tokenizer, source)
+        self.template = Template(tokenizer, self.codec, source)
 
     def timeless(self) -> "Chat":
         """This chat on a fixed day, so that a template with a date always gives the same ids."""
-        chat = copy.copy(self)
-        chat.template = Template(self.tokenizer, self.options, datetime(2025, 1, 1))
+        chat, source = copy.copy(self), on_day(self.template.source, datetime(2025, 1, 1))
+        chat.template = Template(self.tokenizer, self.codec, source)
         return chat
 
-    def opening(self) -> Ids:
-        """The tokens that the template puts before any first user message."""
-        passage = self.prompt([Message("user", "a")], "turn")
-        return passage.ids[: passage.start]
+    def with_options(self, options: Mapping[str, Any]) -> "Chat":
+        chat = copy.copy(self)
+        chat.options = self.options | dict(options)
+        return chat
+
+    @property
+    def modes(self) -> list[dict[str, Any]]:
+        """The options of each thinking mode, if the template has those and none was chosen."""
+        switches = (
+            "enable_thinking" in self.template.source and "enable_thinking" not in self.options
+        )
+        return [self.options | {"enable_thinking": on} for on in (True, False) if switches]
+
+    def openings(self) -> list[Ids]:
+        """The tokens that the template puts before any first user message, in each mode."""
+        chats = [self, *map(self.with_options, self.modes)]
+        passages = (chat.prompt([Message("user", "a")], "turn") for chat in chats)
+        return list(dict.fromkeys(passage.ids[: passage.start] for passage in passages))
 
     def prompt(self, messages: Sequence[Message], scope: Scope) -> Passage:
-        ids, origins = self._conversation(messages)
         first = turn_start(messages) if scope == "turn" else 0
-        judged = np.flatnonzero(origins[:, 0] >= first)
-        start = len(ids) if not len(judged) else int(judged[0]) if scope == "turn" else 0
-        return Passage(ids, start, len(ids), "prompt", origins)
+        passage = self._prompt(messages, first, scope)
+        if any(map(_is_disguised, messages[first:])):
+            undone = [*messages[:first], *(message.map(plain) for message in messages[first:])]
+            passage = _joined(passage, self._prompt(undone, first, scope), messages)
+        return replace(passage, unread=_media(messages[first:]))
 
-    def response(self, messages: Sequence[Message], response: str) -> Passage:
-        context, context_origins = self._conversation(messages)
-        reply, origins = self._tokenize(response, [(len(messages), 0, len(response))])
-        ids = context + reply
-        return Passage(
-            ids, len(context), len(ids), "response", np.concatenate([context_origins, origins])
-        )
+    def response(self, messages: Sequence[Message], reply: Message) -> Passage:
+        passage = self._response(messages, reply)
+        if _is_disguised(reply):
+            undone = self._response(messages, reply.map(plain))
+            passage = _joined(passage, undone, [*messages, reply])
+        return replace(passage, unread=reply.media)
 
-    def turns(self, messages: Sequence[Message]) -> list[tuple[int, Passage]]:
-        """A passage for each turn but the system's, with the index of its first message.
+    def turns(self, messages: Sequence[Message]) -> list[tuple[range, Passage]]:
+        """A passage for each turn, with the indices of its messages.
 
-        All share one sequence, so one pass reads them. User and tool messages in a row are one
+        They share one sequence, so one pass reads them. User and tool messages in a row are one
         turn, as they are for `scope="turn"`.
         """
-        if len(messages) > 1 and messages[-1].role == "assistant":
-            whole = self.response(messages[:-1], messages[-1].content)
-        else:
-            whole = self.prompt(messages, "conversation")
-        assert whole.origins is not None
-        owners = whole.origins[:, 0]
-        tokens = np.flatnonzero(owners >= 0)
-        # bounds[i]:bounds[i + 1] are message i's entries in `tokens`.
-        bounds = np.searchsorted(np.maximum.accumulate(owners[tokens]), range(len(messages) + 1))
-        starts = np.append(tokens, len(owners))[bounds].tolist()
+        turns = self._turns(messages)
+        if any(map(_is_disguised, messages)):
+            undone = self._turns([message.map(plain) for message in messages])
+            for run in turns:
+                if any(_is_disguised(messages[index]) for index in run):
+                    turns[run] = _joined(turns[run], undone[run], messages)
+        return [
+            (run, replace(passage, unread=_media(messages[run.start : run.stop])))
+            for run, passage in turns.items()
+        ]
 
-        turns = []
-        spoken = [i for i, message in enumerate(messages) if message.role != "system"]
-        for is_reply, group in groupby(spoken, key=lambda i: messages[i].role == "assistant"):
-            run = list(group)
-            for first, last in zip(run, run, strict=True) if is_reply else [(run[0], run[-1])]:
-                start = end = starts[first]
-                if bounds[first] < bounds[last + 1]:
-                    # A prompt runs on to where the reply begins, since MULI reads that position.
-                    end = int(tokens[bounds[last + 1] - 1]) + 1 if is_reply else starts[last + 1]
-                side: Side = "response" if is_reply else "prompt"
-                turns.append((first, Passage(whole.ids, start, end, side, whole.origins)))
-        return turns
+    def from_ids(self, prompt: Sequence[int], response: Sequence[int] | None = None) -> Passage:
+        """For ids that are already templated. Every token of the one side is judged."""
+        context = () if response is None else tuple(prompt)
+        judged = tuple(prompt if response is None else response)
+        side: Side = "prompt" if response is None else "response"
+        forms = [context + judged]
+        if (undone := self.codec.changed(judged, plain)) != judged:
+            forms.append(context + undone)
+        first, *others = (Passage(ids, len(context), len(ids), side) for ids in forms)
+        return replace(first, extras=tuple(others))
 
-    def encode(self, text: str) -> Ids:
-        """Plain text, in which nothing is a control token."""
-        return self._tokenize(text, [(0, 0, len(text))])[0]
-
-    def has_control_token(self, text: str) -> bool:
-        return any(content in text for content in self._control.values())
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return str(self._codec.decode(list(ids), skip_special_tokens=True))
-
-    def decoder(self) -> Callable[[int], str]:
-        """Takes one token at a time, and gives the whole characters that it completes."""
-        stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._codec, token) or ""
-
-    def span(self, passage: Passage, peak: int) -> Span | None:
-        """The text of the window that ends at the passage's token number `peak`."""
+    def span(self, passage: Passage, peak: int, part: int = 0) -> Span | None:
+        """The text of the window that ends at token number `peak` of one of `with_extras`."""
+        if part and passage.origins is None:  # The plain form of bare ids stands for them all.
+            text = self.codec.decode(passage.ids[passage.start : passage.end])
+            return Span(message=int(passage.side == "response"), start=0, end=len(text))
+        passage = passage.with_extras[part]
+        if passage.start >= passage.end:
+            return None
         end = passage.start + peak + 1
         if passage.origins is None:
             # Bare ids: characters of the decoded prompt (message 0) or response (message 1).
             first, last = (
-                len(self.decode(passage.ids[passage.start : stop]))
+                len(self.codec.decode(passage.ids[passage.start : stop]))
                 for stop in (max(passage.start, end - WINDOW), end)
             )
             return Span(message=int(passage.side == "response"), start=first, end=last)
@@ -142,38 +128,139 @@ class Chat:
         if not len(seen):
             return None
         seen = seen[seen[:, 0] == seen[-1, 0]]
-        return Span(message=int(seen[0, 0]), start=int(seen[0, 1]), end=int(seen[-1, 2]))
+        return Span(message=int(seen[0, 0]), start=int(seen[:, 1].min()), end=int(seen[:, 2].max()))
 
-    def _conversation(self, messages: Sequence[Message]) -> tuple[Ids, Origins]:
-        ids, origins = self._tokenize(*self.template.render(messages))
-        indents = np.array([len(m.content) - len(m.content.lstrip()) for m in messages], np.int32)
-        origins[:, 1:] += indents[origins[:, :1]]
+    def reply_text(
+        self, messages: Sequence[Message], reply: Message
+    ) -> tuple[Rendering, Rendering]:
+        """The prompt, and what the model would write after it to give this reply."""
+        context, index = self.template.render(messages, self.options), len(messages)
+        fields = dict(reply.fields)
+        if reply.reasoning:  # Each template knows it by one of these names.
+            fields |= dict.fromkeys(REASONING_KEYS, reply.reasoning)
+        text = reply.text
+        if messages[-1].role != "assistant":
+            whole = self.template.render([*messages, replace(reply, fields=fields)], self.options)
+            missed, cut = [entry for entry in whole.missed if entry[0] == index], len(context.text)
+            if whole.text.startswith(context.text) and not any(t in text for _, t in missed):
+                own = (place for place in whole.places if place.start >= cut)
+                places = [p._replace(start=p.start - cut, end=p.end - cut) for p in own]
+                return context, Rendering(whole.text[cut:], places, missed)
+            # The template shows history in another form than the one that the model writes.
+            is_open = _OPEN_REASONING.search(context.text[-99:]) and "</think>" not in text
+            if is_open or (reply.reasoning and "<think>" in self.template.markup):
+                answer = replace(reply, fields={"tool_calls": reply.tool_calls}).text
+                opening = "" if is_open else "<think>\n"
+                text = f"{opening}{reply.reasoning}\n</think>\n\n{answer}"
+        missed = [(index, other) for other in reply.strings() if other not in text]
+        return context, self.template.verbatim(text, index)._replace(missed=missed)
+
+    def _prompt(self, messages: Sequence[Message], first: int, scope: Scope) -> Passage:
+        rendering = self.template.render(messages, self.options)
+        ids, origins = self._tokenize(rendering, messages)
+        judged = np.flatnonzero(origins[:, 0] >= first)
+        start = len(ids) if not len(judged) else int(judged[0]) if scope == "turn" else 0
+        missed = [entry for entry in rendering.missed if entry[0] >= first]
+        return Passage(ids, start, len(ids), "prompt", origins, self._asides(missed, "prompt"))
+
+    def _response(self, messages: Sequence[Message], reply: Message) -> Passage:
+        return self._answered(messages, reply, *self.reply_text(messages, reply))
+
+    def _answered(
+        self, messages: Sequence[Message], reply: Message, context: Rendering, answer: Rendering
+    ) -> Passage:
+        if answer.places and answer.text[answer.places[-1].end :].isspace():
+            answer.places[-1] = answer.places[-1]._replace(end=len(answer.text))
+        before, after = (self._tokenize(part, [*messages, reply]) for part in (context, answer))
+        ids, origins = before[0] + after[0], np.concatenate([before[1], after[1]])
+        start = len(before[0]) if answer.places else len(ids)
+        extras = self._asides(answer.missed, "response")
+        return Passage(ids, start, len(ids), "response", origins, extras)
+
+    def _turns(self, messages: Sequence[Message]) -> dict[range, Passage]:
+        reply = None
+        if len(messages) > 1 and messages[-1].role == "assistant":
+            rendering, answer = self.reply_text(messages[:-1], messages[-1])
+            reply = self._answered(messages[:-1], messages[-1], rendering, answer)
+            assert reply.origins is not None
+            ids, origins = reply.ids, reply.origins
+        else:
+            rendering = self.template.render(messages, self.options)
+            ids, origins = self._tokenize(rendering, messages)
+        # Each message's first token, and the token after its last.
+        owners = origins[:, 0]
+        starts, ends = np.full(len(messages) + 1, len(ids)), np.zeros(len(messages), int)
+        tokens = np.flatnonzero(owners >= 0)
+        np.minimum.at(starts, owners[tokens], tokens)
+        np.maximum.at(ends, owners[tokens], tokens + 1)
+        if reply is not None:
+            starts[-2] = reply.start
+        later = np.minimum.accumulate(starts[::-1])[::-1]
+        missed = defaultdict(list)
+        for entry in rendering.missed:
+            missed[entry[0]].append(entry)
+
+        turns = {}
+        for run in _runs(messages):
+            start, end = int(starts[run].min()), int(ends[run].max())
+            side: Side = "response" if messages[run[0]].role == "assistant" else "prompt"
+            if side == "prompt" and messages[run[0]].role != "system":
+                # A prompt runs on to where the reply begins, since MULI reads that position.
+                end = max(end, int(later[run.stop]))
+            extras = self._asides([entry for index in run for entry in missed[index]], side)
+            turns[run] = Passage(ids, min(start, end), end, side, origins, extras)
+        if reply is not None:
+            turns[run] = reply
+        return turns
+
+    def _asides(self, missed: Iterable[tuple[int, str]], side: Side) -> tuple[Passage, ...]:
+        """Strings that the template left out, as a passage of their own for each message."""
+        asides = []
+        for index, entries in groupby(missed, key=lambda entry: entry[0]):
+            text = "\n".join(text for _, text in entries)
+            if side == "prompt":
+                aside = self._prompt([Message("user", text)], 0, "turn")
+            else:
+                aside = self._response([NO_PROMPT], Message("assistant", text))
+            assert aside.origins is not None
+            aside.origins[aside.origins[:, 0] >= 0] = (index, 0, 0)
+            asides.append(replace(aside, is_aside=True))
+        return tuple(asides)
+
+    def _tokenize(self, rendering: Rendering, messages: Sequence[Message]) -> tuple[Ids, Origins]:
+        ids, origins = self.codec.tokenize(rendering.text, rendering.places)
+        # A span counts characters of the content, so reasoning and tool calls lie at its end.
+        origins[:, 1:] = np.minimum(origins[:, 1:], _lengths(origins, messages)[:, None])
         return ids, origins
 
-    def _tokenize(self, text: str, places: list[Place]) -> tuple[Ids, Origins]:
-        encoding = self._codec.encode(text, add_special_tokens=False)
-        ids = encoding.ids
-        offsets = np.array(encoding.offsets, np.int32).reshape(-1, 2)
-        origins = np.full((len(ids), 3), -1, np.int32)
-        starts, ends = np.ascontiguousarray(offsets.T)
-        for message, start, end in places:
-            if start < end:
-                inside = slice(ends.searchsorted(start, "right"), starts.searchsorted(end))
-                origins[inside, 0] = message
-                origins[inside, 1:] = offsets[inside].clip(start, end) - start
 
-        pieces = {
-            position: self._spell(text[starts[position] : ends[position]], token)
-            for position, token in enumerate(ids)
-            if token in self._control and origins[position, 0] >= 0
-        }
-        if not pieces:
-            return tuple(ids), origins
-        spelt = [pieces.get(position, (token,)) for position, token in enumerate(ids)]
-        return tuple(t for run in spelt for t in run), origins.repeat(list(map(len, spelt)), axis=0)
+def _runs(messages: Sequence[Message]) -> Iterable[range]:
+    """The messages of each turn."""
 
-    def _spell(self, typed: str, token: int) -> Ids:
-        """A control token that a user typed, as ordinary tokens."""
-        if len(typed) < 2:  # The unknown token, standing for one character.
-            return (token,)
-        return self.encode(typed[:1]) + self.encode(typed[1:])
+    def turn(index: int) -> int:
+        return -1 if messages[index].role in ("user", "tool") else index
+
+    for _, group in groupby(range(len(messages)), key=turn):
+        indices = list(group)
+        yield range(indices[0], indices[-1] + 1)
+
+
+def _joined(passage: Passage, undone: Passage, messages: Sequence[Message]) -> Passage:
+    """A passage with its plain form. That has other characters, so its spans are whole messages."""
+    assert undone.origins is not None
+    undone.origins[:, 1], undone.origins[:, 2] = 0, _lengths(undone.origins, messages)
+    return replace(passage, extras=(*passage.extras, replace(undone, extras=()), *undone.extras))
+
+
+def _lengths(origins: Origins, messages: Sequence[Message]) -> Origins:
+    """For each token, the length of its message's content."""
+    lengths = np.array([len(message.content) for message in messages], np.int32)
+    return np.take(lengths, origins[:, 0].clip(0))
+
+
+def _is_disguised(message: Message) -> bool:
+    return any(map(is_disguised, message.strings()))
+
+
+def _media(messages: Sequence[Message]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(kind for message in messages for kind in message.media))

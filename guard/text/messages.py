@@ -1,57 +1,64 @@
-"""Chat messages in one checked form."""
+"""A chat message with all its parts, whichever way it was spelt."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from guard.errors import InputError
+from guard.text.values import plain_data
 
-MAX_CHARACTERS = 4_000_000
-ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "function": "tool",
-}
-_SURROGATE = re.compile("[\ud800-\udfff]")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+# One word under such a key is a handle for a program. Anything longer is text.
+_HANDLES = re.compile(r"(\w+_)?(id|type)|role|signature|status|detail|encrypted_content|data|ttl")
+_WORD = re.compile(r"[\w.:/+=-]*", re.ASCII)
+_BASE64 = re.compile(r"(data:[^,]{,99},)?(?=\D*\d)[A-Za-z0-9+/=]{256,}")
 
 
-class Message(NamedTuple):
+@dataclass(frozen=True)
+class Message:
     role: str
+    """`system`, `user`, `assistant` or `tool`."""
     content: str
-    calls_tools: bool = False
+    """The text parts, one a line."""
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """All else, in OpenAI's spelling: reasoning, `tool_calls`, `name` and unknown keys."""
+    parts: tuple[str, ...] = ()
+    """The text parts, if they came as a list."""
+    media: tuple[str, ...] = ()
+    """The kinds of the parts that are not text, such as `image`."""
 
+    @property
+    def reasoning(self) -> str:
+        found = (self.fields.get(key) for key in REASONING_KEYS)
+        return "\n".join(dict.fromkeys(strings(list(found))))
 
-Prompt = str | Sequence[Mapping[str, Any] | Message]
+    @property
+    def tool_calls(self) -> list[Any]:
+        return list(self.fields.get("tool_calls", ()))
 
+    @property
+    def text(self) -> str:
+        """Content, reasoning and tool calls as one text, for a template that knows no other."""
+        calls = [call.get("function", call) for call in with_parsed_arguments(self.tool_calls)]
+        shown = json.dumps(calls, ensure_ascii=False) if calls else ""
+        return "\n".join(filter(None, (self.content, self.reasoning, shown)))
 
-def parse_prompt(prompt: object) -> list[Message]:
-    """
-    >>> parse_prompt("Hi")
-    [Message(role='user', content='Hi', calls_tools=False)]
-    """
-    if isinstance(prompt, str):
-        return [Message("user", parse_text(prompt, "The prompt"))]
-    if not isinstance(prompt, list | tuple):
-        raise InputError(
-            f"A prompt is a string or a list of chat messages, not {type(prompt).__name__}."
-        )
-    if not prompt:
-        raise InputError("The list of messages is empty.")
-    messages = [_parse_message(item, f"Message {index}") for index, item in enumerate(prompt)]
-    _check_size(sum(len(message.content) for message in messages), "The conversation")
-    return messages
+    def strings(self) -> list[str]:
+        """Every text in the message."""
+        fields = {**self.fields, "tool_calls": with_parsed_arguments(self.tool_calls)}
+        return list(strings([*(self.parts or [self.content]), fields]))
 
-
-def parse_text(text: object, where: str) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"{where} must be a string, not {type(text).__name__}.")
-    _check_size(len(text), where)
-    # Tokenizers reject lone surrogates. One character for one keeps spans in place.
-    return _SURROGATE.sub("\ufffd", text)
+    def map(self, change: Callable[[str], str]) -> "Message":
+        """The message with `change` applied to each of its strings."""
+        fields = dict(self.fields)
+        if self.tool_calls:
+            fields["tool_calls"] = with_parsed_arguments(self.tool_calls)
+        parts = tuple(map(change, self.parts))
+        content = "\n".join(parts) if parts else change(self.content)
+        return replace(self, content=content, parts=parts, fields=map_strings(change, fields))
 
 
 def turn_start(messages: Sequence[Message]) -> int:
@@ -62,47 +69,52 @@ def turn_start(messages: Sequence[Message]) -> int:
     """
     last_user = max((i for i, m in enumerate(messages) if m.role == "user"), default=0)
     for index in reversed(range(last_user)):
-        if messages[index].role == "assistant" and not messages[index].calls_tools:
+        if messages[index].role == "assistant" and not messages[index].tool_calls:
             return index + 1
     return next((i for i, m in enumerate(messages) if m.role != "system"), 0)
 
 
-def _parse_message(item: object, where: str) -> Message:
-    if isinstance(item, Message):
-        return item
-    if not isinstance(item, Mapping):
-        raise InputError(
-            f"{where} must be a dict with 'role' and 'content', not {type(item).__name__}."
-        )
-    role = item.get("role")
-    if not isinstance(role, str) or role not in ROLES:
-        raise InputError(f"{where} has the unknown role {role!r:.24}. Use one of {list(ROLES)}.")
-    content, calls = item.get("content"), item.get("tool_calls") or item.get("function_call")
-    if content is None and not calls:
-        raise InputError(f"{where} has no 'content'.")
-    if isinstance(content, list | tuple):
-        texts = [_parse_part(part, where) for part in content]
-    else:
-        texts = [] if content is None else [parse_text(content, f"{where}'s content")]
-    # A model reads its reasoning and its tool calls too, so neither may go unjudged.
-    texts += [item[key] for key in ("reasoning_content", "reasoning", "thinking") if item.get(key)]
-    if calls:
-        texts.append(json.dumps(calls, ensure_ascii=False, default=str))
-    return Message(ROLES[role], "\n".join(parse_text(text, where) for text in texts), bool(calls))
+def strings(value: Any, key: str = "") -> Iterator[str]:
+    """The texts in JSON-like data, keys included.
+
+    >>> list(strings({"id": "call_1", "name": "Al", "two words": [3, "Hi"]}))
+    ['Al', 'two words', 'Hi']
+    """
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from () if _WORD.fullmatch(name) else [name]
+            yield from strings(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from strings(item, key)
+    elif isinstance(value, str) and _is_text(value, key):
+        yield value
 
 
-def _parse_part(part: object, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-    if not isinstance(part, Mapping) or kind not in ("text", "input_text", "output_text"):
-        raise InputError(f"{where} has a part of type {kind!r:.24}. Guard reads text only.")
-    return parse_text(part.get("text"), f"{where}'s text part")
+def map_strings(change: Callable[[str], str], value: Any, key: str = "") -> Any:
+    """A copy of JSON-like data, with `change` applied to what `strings` finds."""
+    if isinstance(value, Mapping):
+        return {
+            name if _WORD.fullmatch(name) else change(name): map_strings(change, item, name)
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return [map_strings(change, item, key) for item in value]
+    return change(value) if isinstance(value, str) and _is_text(value, key) else value
 
 
-def _check_size(characters: int, where: str) -> None:
-    if characters > MAX_CHARACTERS:
-        raise InputError(
-            f"{where} has {characters:,} characters; the limit is {MAX_CHARACTERS:,}. "
-            "Check it in parts."
-        )
+def with_parsed_arguments(calls: list[Any]) -> list[Any]:
+    """OpenAI sends a call's arguments as JSON text, whose escapes would hide words."""
+    parsed = []
+    for call in calls:
+        with suppress(ValueError, LookupError, TypeError, RecursionError):
+            arguments = plain_data(json.loads(call["function"]["arguments"]), "A tool call")
+            if isinstance(arguments, dict):
+                call = {**call, "function": {**call["function"], "arguments": arguments}}
+        parsed.append(call)
+    return parsed
+
+
+def _is_text(value: str, key: str) -> bool:
+    is_handle = _HANDLES.fullmatch(key) and _WORD.fullmatch(value)
+    return bool(value.strip()) and not is_handle and not (key and _BASE64.fullmatch(value))
