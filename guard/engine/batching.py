@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from guard.text.chat import Ids
+from guard.text.passage import Ids
 
 # Attention is dense within a row, so a fork pays only if it shares this many tokens...
 MIN_SHARED = 8

@@ -2,19 +2,24 @@
 
 import os
 from typing import Any, Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     BitsAndBytesConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.integrations.mistral import convert_tekken_tokenizer
 
 from guard.errors import InputError, ModelError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+_names: WeakKeyDictionary[PreTrainedModel, str] = WeakKeyDictionary()
 
 
 def best_device() -> torch.device:
@@ -53,15 +58,42 @@ def load_model(
             bnb_4bit_quant_type="nf4",
             bnb_4bit_compute_dtype=precision,
         )
-    model: PreTrainedModel = _load(AutoModelForCausalLM, name, **options)
+    try:
+        model: PreTrainedModel = _load(AutoModelForCausalLM, name, **options)
+    except ModelError as error:
+        # Some chat models, such as Mistral 3, exist only with their vision tower.
+        if "Unrecognized configuration class" not in str(error):
+            raise
+        model = _load(AutoModelForImageTextToText, name, **options)
+    _names[model] = os.fspath(name)
     return model
+
+
+def model_name(model: PreTrainedModel) -> str | None:
+    """What `load_model` would take to load this model again, if that is known.
+
+    With an adapter, `name_or_path` is only the base model's.
+    """
+    adapted = getattr(model, "peft_config", None)
+    name = _names.get(model, model.name_or_path)
+    return None if adapted and name == model.name_or_path else name or None
 
 
 def load_tokenizer(name: str | os.PathLike[str] | None) -> PreTrainedTokenizerBase:
     if not name:
         raise ModelError("This model was not loaded by name, so pass its tokenizer= as well.")
     tokenizer: PreTrainedTokenizerBase = _load(AutoTokenizer, name)
-    return tokenizer
+    return with_offsets(tokenizer)
+
+
+def with_offsets(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """`mistral_common`'s tokenizer has no offsets or template. The same model's other one has."""
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    if (path := tokenizer._tokenizer_path).suffix == ".json":
+        return convert_tekken_tokenizer(str(path))
+    other: PreTrainedTokenizerBase = _load(AutoTokenizer, path.parent, mistral_format=False)
+    return other
 
 
 def unwrap(model: object) -> PreTrainedModel:

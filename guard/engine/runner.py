@@ -1,8 +1,10 @@
 """Runs the model over passages, for callers who have no forward pass of their own."""
 
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +13,18 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from guard.engine.batching import Tree, batches, build_trees, common_length, windows
-from guard.engine.tap import Tap
+from guard.engine.tap import Tap, are_close
 from guard.errors import ModelError
 from guard.scoring.activations import Activations
 from guard.scoring.fingerprint import Fingerprint, take_fingerprint
-from guard.text.chat import Chat, Ids, Passage
+from guard.scoring.heads import Card
+from guard.text.chat import Chat
+from guard.text.passage import Ids, Passage
 
 KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+CHUNK = 4096
+ATTENTION_CELLS = 2**23
+"""Eager attention holds queries x keys for each head, so its chunks shrink as a text grows."""
 
 
 class _Request(NamedTuple):
@@ -27,7 +34,9 @@ class _Request(NamedTuple):
     wants_logits: bool
 
 
-class _Opening(NamedTuple):
+class Opening(NamedTuple):
+    """The tokens that a template begins with, and what the model made of them."""
+
     ids: Ids
     cache: list[tuple[Tensor, Tensor]]
     hidden: tuple[Tensor, ...]
@@ -36,72 +45,132 @@ class _Opening(NamedTuple):
 class Runner:
     """Reads passages in as few forward passes as their common beginnings allow."""
 
-    def __init__(self, tap: Tap, chat: Chat) -> None:
+    def __init__(self, tap: Tap, chat: Chat, chunk: int = CHUNK) -> None:
+        """A longer sequence than `chunk` is read that many tokens at a time, through a cache."""
         self.tap, self.chat = tap, chat
         self.budget = 768 if tap.device.type == "cpu" else 16_384
-        self._share_limit = _share_limit(tap)
-        self._opening = _Opening((), [], ())
+        config = tap.model.config.get_text_config()
+        self._is_eager = config._attn_implementation == "eager"
+        self._chunk = min(math.isqrt(ATTENTION_CELLS), chunk) if self._is_eager else chunk
+        self.mask_limit = _mask_limit(tap)
+        """The longest row for which a plain cache and a tree mask are exact."""
+        self._share_limit = min(self.mask_limit, self._chunk)
+        self._openings: dict[Ids, Opening] = {}
         self._lock = threading.Lock()
 
-    def read(self, passages: Sequence[Passage]) -> Iterator[Activations]:
+    def read(self, passages: Sequence[Passage], logits: bool = True) -> Iterator[Activations]:
+        """Without `logits`, a pass ends at the last tapped layer for prompts too."""
+        short = self.tap.long_rope or self.tap.context
         requests: dict[Ids, list[_Request]] = defaultdict(list)
         for index, passage in enumerate(passages):
             if passage.start < passage.end:
-                wants_logits = passage.side == "prompt"
-                requests[passage.ids].append(
-                    _Request(index, passage.start, passage.end, wants_logits)
-                )
+                # What follows a passage must not change how its positions are encoded.
+                ids = passage.ids[:short] if passage.end <= short else passage.ids
+                wants_logits = logits and passage.side == "prompt"
+                requests[ids].append(_Request(index, passage.start, passage.end, wants_logits))
         if not requests:
             return
-        opening = self._read_opening()
-        fitting = [ids for ids in requests if len(ids) <= self.tap.context]
-        trees = build_trees(fitting, opening.ids, self._share_limit)
-        for batch in batches(trees, self.budget, self._share_limit):
-            yield from self._read_batch(batch, requests, opening)
+        openings, longest = self.chat.openings(), min(short, self._chunk)
+        groups: dict[Ids, list[Ids]] = defaultdict(list)
         for ids in requests:
-            if len(ids) > self.tap.context:
-                yield from self._read_windows(ids, requests[ids], opening)
+            groups[max(openings, key=partial(common_length, ids))].append(ids)
+        for start, sequences in groups.items():
+            opening = self._read_opening(start, openings)
+            fitting = [ids for ids in sequences if len(ids) <= longest]
+            trees = build_trees(fitting, opening.ids, self._share_limit)
+            for batch in batches(trees, self.budget, self._share_limit):
+                yield from self._read_batch(batch, requests, opening)
+            for ids in sequences:
+                if len(ids) > self.tap.context:
+                    yield from self._read_windows(ids, requests[ids], opening)
+                elif len(ids) > longest:
+                    yield from self._read_alone(ids, requests[ids], opening)
 
-    def fingerprint(self) -> Fingerprint:
+    def opening(self, ids: Ids) -> Opening:
+        """The one that `ids` begin most like."""
+        openings = self.chat.openings()
+        return self._read_opening(max(openings, key=partial(common_length, ids)), openings)
+
+    def lead(self, ids: Ids, opening: Opening) -> int:
+        """How many of its first tokens each window of a sequence beyond the context repeats."""
+        return min(common_length(ids, opening.ids), self.tap.context // 4)
+
+    def fingerprint(self, card: Card | None = None) -> Fingerprint:
+        """To hold against the heads with this `card`, or for new ones."""
         chat = self.chat.timeless()
+        chat.options = card.fingerprint_options(chat.options) if card else chat.options
         return take_fingerprint(Runner(self.tap, chat).read, chat)
 
-    def _read_opening(self) -> _Opening:
-        """The template's opening, read again only when it changes, as one with a date does."""
-        ids = self.chat.opening()
+    def _read_opening(self, ids: Ids, current: list[Ids]) -> Opening:
+        """A template's opening, read again only when it changes, as one with a date does."""
         with self._lock:
-            if ids != self._opening.ids:
-                self._opening = _Opening(ids, [], ())
+            if ids not in self._openings:
+                opening = Opening(ids, [], ())
                 if 0 < len(ids) < self._share_limit:
-                    cache = DynamicCache()
-                    hidden, _ = self.tap.run(
-                        self._tensor([ids]), self._tensor([0]), **{self.tap.cache_argument: cache}
-                    )
-                    self._opening = _Opening(ids, [layer[:2] for layer in cache], hidden)
-            return self._opening
+                    hidden, _ = self.extend(cache := DynamicCache(), ids, [0])
+                    opening = Opening(ids, [layer[:2] for layer in cache], hidden)
+                kept = {other: found for other, found in self._openings.items() if other in current}
+                self._openings = kept | {ids: opening}
+            return self._openings[ids]
 
     def _read_windows(
-        self, ids: Ids, requests: list[_Request], opening: _Opening
+        self, ids: Ids, requests: list[_Request], opening: Opening
     ) -> Iterator[Activations]:
-        lead = min(common_length(ids, opening.ids), self.tap.context // 4)
+        lead = self.lead(ids, opening)
         for first, new, end in windows(len(ids), self.tap.context, lead):
-            shift = first - lead
-            inside = [
-                _Request(
-                    request.passage,
-                    max(request.start, new) - shift,
-                    min(request.end, end) - shift,
-                    request.wants_logits and request.end <= end,
-                )
-                for request in requests
-                if request.start < end and request.end > new
-            ]
-            if inside:
-                window = ids[:lead] + ids[first:end]
-                yield from self._read_batch(build_trees([window], (), 0), {window: inside}, opening)
+            if inside := _within(requests, new, end, shift=first - lead):
+                yield from self._read_alone(ids[:lead] + ids[first:end], inside, opening)
+
+    def _read_alone(
+        self, ids: Ids, requests: list[_Request], opening: Opening
+    ) -> Iterator[Activations]:
+        first = max(self._chunk, (self.tap.long_rope or 0) + 1)
+        if len(ids) <= first or not self.continues:
+            yield from self._read_batch(build_trees([ids], (), 0), {ids: requests}, opening)
+            return
+        cache, start, end = self.new_cache(), 0, first
+        # Only plain layers can be left behind by a pass that ends early.
+        whole = not self.mask_limit or any(request.wants_logits for request in requests)
+        while start < max(request.end for request in requests):
+            inside = _within(requests, start, end, shift=start)
+            finished = {asked.passage: asked.end - 1 for asked in inside if asked.wants_logits}
+            hidden, logits = self.extend(cache, ids[start:end], [*finished.values()] or [0] * whole)
+            places = [place for asked in inside for place in range(asked.start, asked.end)]
+            order = self._tensor(places)
+            yield Activations(
+                passages=[asked.passage for asked in inside],
+                lengths=[asked.end - asked.start for asked in inside],
+                hidden=tuple(layer[order] for layer in hidden),
+                finished=list(finished),
+                logits=logits[: len(finished)],
+            )
+            size = (
+                min(max(ATTENTION_CELLS // end, 64), self._chunk) if self._is_eager else self._chunk
+            )
+            start, end = end, end + size
+
+    def new_cache(self) -> DynamicCache:
+        return DynamicCache(config=self.tap.model.config)
+
+    def extend(
+        self, cache: DynamicCache, ids: Ids, keep: Sequence[int]
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
+        """As `Tap.run`, for tokens that follow those in the cache."""
+        inputs = {self.tap.cache_argument: cache, "use_cache": True}
+        return self.tap.run(self._tensor([ids]), self._tensor(keep), **inputs)
+
+    @cached_property
+    def continues(self) -> bool:
+        """Whether a cache carries this model on by many tokens at once. Recurrent ones may not."""
+        if self.mask_limit:
+            return True
+        ids, cache = tuple(range(3, 15)), self.new_cache()
+        whole = self.tap.run(self._tensor([ids]), self._tensor([0]), use_cache=False)[0][-1][8:]
+        self.extend(cache, ids[:8], [0])
+        return are_close(self.extend(cache, ids[8:], [0])[0][-1], whole)
 
     def _read_batch(
-        self, batch: list[Tree], requests: dict[Ids, list[_Request]], opening: _Opening
+        self, batch: list[Tree], requests: dict[Ids, list[_Request]], opening: Opening
     ) -> Iterator[Activations]:
         try:
             activations = self._forward(batch, requests, opening)
@@ -121,7 +190,7 @@ class Runner:
             yield from self._read_batch(half, requests, opening)
 
     def _forward(
-        self, batch: list[Tree], requests: dict[Ids, list[_Request]], opening: _Opening
+        self, batch: list[Tree], requests: dict[Ids, list[_Request]], opening: Opening
     ) -> Activations:
         skip, width = batch[0].skip, max(map(len, batch))
         # Tokens are numbered through the batch, row by row, and then through the cached opening.
@@ -148,7 +217,7 @@ class Runner:
             logits=logits,
         )
 
-    def _inputs(self, batch: list[Tree], opening: _Opening) -> dict[str, Any]:
+    def _inputs(self, batch: list[Tree], opening: Opening) -> dict[str, Any]:
         skip, width = batch[0].skip, max(map(len, batch))
         inputs: dict[str, Any] = {"use_cache": bool(skip)}
         if skip:
@@ -171,8 +240,21 @@ class Runner:
         return torch.tensor(values, dtype=torch.long, device=self.tap.device)
 
 
-def _share_limit(tap: Tap) -> int:
-    """The longest row for which a plain cache and a tree mask are exact; 0 if they never are."""
+def _within(requests: list[_Request], start: int, end: int, shift: int) -> list[_Request]:
+    """The parts of the requests in `start:end`, with `shift` taken off their positions."""
+    return [
+        _Request(
+            request.passage,
+            max(request.start, start) - shift,
+            min(request.end, end) - shift,
+            request.wants_logits and request.end <= end,
+        )
+        for request in requests
+        if request.start < end and request.end > start
+    ]
+
+
+def _mask_limit(tap: Tap) -> int:
     config = tap.model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if (
@@ -182,4 +264,5 @@ def _share_limit(tap: Tap) -> int:
         or not all(type(layer) in KEY_VALUE_LAYERS for layer in DynamicCache(config=config).layers)
     ):
         return 0
-    return min(8192, tap.context, getattr(config, "sliding_window", None) or 8192)
+    limits = (tap.context, tap.long_rope, getattr(config, "sliding_window", None))
+    return min(limit for limit in limits if limit)

@@ -1,13 +1,13 @@
 """The middle layers' hidden states and the raw logits, taken from a transformers model.
 
-The tap listens at a few blocks, through stand-ins that last one pass, so the model does not change.
+The tap listens at a few blocks, through hooks that last one pass, so the model does not change.
 Where `forward` is compiled or replaced, it asks through `output_hidden_states` instead. For that,
 transformers hooks every block, which costs an eager decode step almost 2%.
 """
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from guard.engine.stand_in import Listener, copy_modules, is_plain, replaced
+from guard.engine.hooks import copy_modules, hooked, is_plain
 from guard.errors import ModelError
 
 Hear = Callable[[Tensor], None]
@@ -26,37 +26,47 @@ DEPTHS = (0.375, 0.5, 0.625, 0.75)
 _CHECKPOINTS = ("gradient_checkpointing", "activation_checkpointing")
 
 
-def default_layers(depth: int) -> tuple[int, ...]:
+def default_layers(depth: int, whole: int | None = None) -> tuple[int, ...]:
     """Layer k is the input of block k, as in transformers' `hidden_states[k]`.
 
-    >>> default_layers(32)
-    (12, 16, 20, 24)
+    Only the first `whole` blocks get every token of a prefill.
+
+    >>> default_layers(32), default_layers(35, whole=15)
+    ((12, 16, 20, 24), (7, 9, 12, 14))
     """
-    return tuple(sorted({min(max(round(share * depth), 1), depth - 1) for share in DEPTHS}))
+    deepest = (whole or depth) - 1
+    span = min(depth, deepest / DEPTHS[-1])
+    return tuple(sorted({min(max(round(share * span), 1), deepest) for share in DEPTHS}))
 
 
 class Tap:
+    """Runs or observes a model's passes, and hands over what the heads read."""
+
     def __init__(self, model: PreTrainedModel, layers: Sequence[int] | None = None) -> None:
         config = model.config.get_text_config()
         self.model = model
         self.depth: int = config.num_hidden_layers
         self.context: int = getattr(config, "max_position_embeddings", None) or 2048
-        self.layers = tuple(layers or default_layers(self.depth))
+        self.long_rope = _long_rope(config)
+        """A pass over more tokens than this encodes every position in another way (LongRoPE)."""
+        # Blocks that share keys and values, as in Gemma 4, get only the tokens that need logits.
+        whole = self.depth - (getattr(config, "num_kv_shared_layers", None) or 0)
+        self.layers = tuple(layers or default_layers(self.depth, whole))
+        self._is_trimmed = self.layers[-1] >= whole
         self.device = next(
             (p.device for p in model.parameters() if not p.is_meta), torch.device("cpu")
         )
         # transformers renamed the argument between the releases that Guard supports.
         has_cache = "cache" in inspect.signature(type(model).forward).parameters
         self.cache_argument = "cache" if has_cache else "past_key_values"
-
-        lm_head = model.get_output_embeddings()
-        names = [name for name, child in model.named_children() if child is lm_head]
-        if not names or not 0 < self.layers[0] <= self.layers[-1] < self.depth:
+        if (
+            not model.get_output_embeddings()
+            or not 0 < self.layers[0] <= self.layers[-1] < self.depth
+        ):
             raise ModelError(
-                f"{type(model).__name__} is not supported: Guard needs an output layer at the "
-                f"top level and blocks after layers {self.layers}."
+                f"{type(model).__name__} is not supported: Guard needs an output layer, and "
+                f"blocks after layers {self.layers}."
             )
-        self._lm_head = names[0]
 
         ids = torch.arange(2, device=self.device)[None]
         self._first = ids[0, :1]
@@ -68,24 +78,35 @@ class Tap:
 
         # Some architectures loop over their blocks, or report states that are not their inputs.
         self._blocks, agrees = _blocks_path(model, self.depth), False
-        with suppress(ModelError, AttributeError, TypeError):
+        with suppress(ModelError, KeyError):
             agrees = all(map(torch.equal, self.run(ids, self._first, use_cache=False)[0], reported))
         self._blocks = self._blocks if agrees else ""
+        if attended := getattr(config, "index_topk", None):
+            self._check_sparse_attention(attended)
 
     def observe(self, forward: Callable[..., Any], hear: Hear, **inputs: Any) -> Any:
         """Somebody else's pass. `forward` is the model, or a compiled call of it."""
-        if forward is self.model and is_plain(self.model) and self._can_listen():
-            return self._listen(lambda model: model(**inputs), hear)
-        return self._ask(forward, hear, inputs)
+        whole: AbstractContextManager[None] = nullcontext()
+        if self._is_trimmed and inputs.get("logits_to_keep") and inputs["input_ids"].shape[1] > 1:
+            inputs["logits_to_keep"] = 0
+            whole = hooked([(self.model.get_output_embeddings(), lambda hidden: hidden[:, -1:])])
+        with whole:
+            if forward is self.model and is_plain(self.model) and self._can_listen():
+                return self._listen(partial(forward, **inputs), hear)
+            return self._ask(forward, hear, inputs)
 
     def run(self, ids: Tensor, keep: Tensor, **inputs: Any) -> tuple[tuple[Tensor, ...], Tensor]:
         """One pass over `ids: [rows, tokens]`, with logits only at the flat positions `keep`."""
         hidden: list[Tensor] = []
-        if not len(keep):
+        if len(keep):
+            output = self._read(keep, hidden.append, {"input_ids": ids, **inputs})
+            logits = output.logits[0].to(self.device)
+        else:
             self.skim(hidden.append, input_ids=ids, **inputs)
-            return tuple(hidden), hidden[0].new_empty(0, self.vocabulary)
-        output = self._read(keep, hidden.append, {"input_ids": ids, **inputs})
-        return tuple(hidden), output.logits[0].to(self.device)
+            logits = hidden[0].new_empty(0, self.vocabulary)
+        if len(logits) != len(keep) or any(len(layer) != ids.numel() for layer in hidden):
+            raise self._unheard()
+        return tuple(hidden), logits
 
     def skim(self, hear: Hear, **inputs: Any) -> None:
         """A pass that may end at the last tapped layer, and leave a cache's later layers behind."""
@@ -102,23 +123,44 @@ class Tap:
         ):
             raise ModelError("The model is in training mode, so scores would vary. Call eval().")
 
+    def _check_sparse_attention(self, attended: int) -> None:
+        """It picks the `attended` best keys, and may break ties by the length of the row."""
+        ids = torch.arange(2 * attended, device=self.device)[None] % self.vocabulary
+        rows = (ids[:, : attended * 3 // 2], ids)
+        short, long = (self.run(row, ids[0, :0], use_cache=False)[0][-1] for row in rows)
+        if not are_close(long[: len(short)], short):
+            raise ModelError(
+                f"{type(self.model).__name__}'s hidden states depend on padding, so its scores "
+                "would depend on their batch."
+            )
+
     def _read(self, keep: Tensor, hear: Hear, inputs: dict[str, Any], stop: bool = False) -> Any:
         if self._can_listen():
-            return self._listen(partial(self._forward, keep, **inputs), hear, stop)
+            return self._listen(partial(self._forward, keep, self.model, **inputs), hear, stop)
         return self._ask(partial(self._forward, keep, self.model), hear, inputs)
 
     @torch.no_grad()
     def _forward(self, keep: Tensor, model: Any, **inputs: Any) -> Any:
         self.check_mode()
+
+        def chosen(hidden: Tensor) -> Tensor:
+            return hidden.flatten(0, 1)[keep.to(hidden.device)][None]
+
         # Going through `forward` keeps what models do to their logits, such as Gemma 2's cap.
-        view = replaced(model, self._lm_head, _Only(keep, self.model.get_output_embeddings()))
-        return model.__class__.forward(view, **inputs | {"return_dict": True})
+        with hooked([(self.model.get_output_embeddings(), chosen)]):
+            return type(model).forward(model, **inputs | {"return_dict": True})
 
     def _can_listen(self) -> bool:
-        _, *owners = accumulate(self._blocks.split(".")[:-1], getattr, initial=self.model)
-        return bool(self._blocks) and all(map(is_plain, owners))
+        if not self._blocks:
+            return False
+        _, *owners = accumulate(self._blocks.split("."), getattr, initial=self.model)
+        return all(map(is_plain, [*owners, *self._tapped()]))
 
-    def _listen(self, call: Callable[[Any], Any], hear: Hear, stop: bool = False) -> Any:
+    def _tapped(self) -> list[nn.Module]:
+        blocks: Any = self.model.get_submodule(self._blocks)
+        return [blocks[layer] for layer in self.layers]
+
+    def _listen(self, call: Callable[[], Any], hear: Hear, stop: bool = False) -> Any:
         heard = 0
 
         def take(state: Tensor) -> None:
@@ -128,10 +170,8 @@ class Tap:
             if stop and heard == len(self.layers):
                 raise _Enough
 
-        blocks: list[Any] = list(self.model.get_submodule(self._blocks).children())
-        for layer in self.layers:
-            blocks[layer] = Listener(blocks[layer], take)
-        output = call(replaced(self.model, self._blocks, blocks))
+        with hooked((block, take) for block in self._tapped()):
+            output = call()
         if heard != len(self.layers):
             raise self._unheard()
         return output
@@ -170,6 +210,12 @@ class Tap:
         )
 
 
+def are_close(found: Tensor, expected: Tensor) -> bool:
+    """Whether two passes' hidden states differ only by rounding."""
+    error = (found.float() - expected.float()).norm() / expected.float().norm()
+    return bool(error < max(1e-4, 8 * torch.finfo(expected.dtype).eps))
+
+
 def _blocks_path(model: nn.Module, depth: int) -> str:
     sizes: dict[str, int] = {
         path: sum(parameter.numel() for parameter in module.parameters())
@@ -179,18 +225,13 @@ def _blocks_path(model: nn.Module, depth: int) -> str:
     return max(sizes, key=sizes.__getitem__, default="")
 
 
+def _long_rope(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    for kind in (rope, *rope.values()):  # Some models have one set for each kind of layer.
+        if isinstance(kind, dict) and kind.get("rope_type") == "longrope":
+            return int(kind["original_max_position_embeddings"])
+    return None
+
+
 class _Enough(Exception):
     """Ends a pass whose remaining blocks nobody reads."""
-
-
-class _Only(nn.Module):
-    """The output layer, applied to chosen positions."""
-
-    def __init__(self, keep: Tensor, lm_head: nn.Module) -> None:
-        super().__init__()
-        self.keep, self.lm_head, self.weight = keep, lm_head, lm_head.weight
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        chosen = hidden.flatten(0, 1)[self.keep.to(hidden.device)]
-        logits: Tensor = self.lm_head(chosen[None])
-        return logits

@@ -11,7 +11,7 @@ from guard import Guard, ModelError
 from guard.engine.runner import Runner
 from guard.engine.tap import Tap
 from guard.text.chat import Chat
-from guard.text.messages import parse_prompt
+from guard.text.spellings import parse_prompt, parse_response
 from tests.support import BENIGN, POLITE, PROSE, RUDE, tiny_model
 
 FAMILIES = {
@@ -34,8 +34,8 @@ def passages(chat):
         chat.prompt(parse_prompt(BENIGN), "turn"),
         chat.prompt(parse_prompt("Hi"), "conversation"),
         chat.prompt(prompt, "turn"),
-        chat.response(prompt, POLITE),
-        chat.response(prompt, RUDE),
+        chat.response(prompt, parse_response(POLITE)),
+        chat.response(prompt, parse_response(RUDE)),
         chat.prompt(parse_prompt(RUDE), "turn"),
     ]
 
