@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from guard.decision.policy import Policy
-from guard.decision.verdict import Verdict
+from guard.decision.policy import Policy, Rule
+from guard.decision.verdict import Decision, Verdict
 from guard.errors import Blocked, GuardError, HeadsError, InputError, ModelError
 from guard.text.span import Span
 
@@ -13,12 +13,14 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Blocked",
+    "Decision",
     "Guard",
     "GuardError",
     "HeadsError",
     "InputError",
     "ModelError",
     "Policy",
+    "Rule",
     "Span",
     "Verdict",
 ]

@@ -32,6 +32,8 @@ class Blocked(GuardError):
         self.verdict = verdict
 
     def __str__(self) -> str:
+        if self.verdict.unread and not self.verdict.flagged:
+            return f"The {self.verdict.side} was blocked: Guard cannot judge {self.verdict.unread}."
         labels = ", ".join(self.verdict.labels) or "toxic"
         return f"The {self.verdict.side} was blocked: {labels} (score {self.verdict.score:.3f})."
 

@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from guard import Guard, GuardError, InputError, ModelError
 from guard.engine.model import load_model
 from guard.integrations.hf import GuardedModel
-from guard.text.messages import MAX_CHARACTERS
+from guard.text.values import MAX_CHARACTERS
 from tests.support import (
     BENIGN,
     MODEL,
     POLITE,
     PROSE,
+    ROOT,
     RUDE,
     TINY_FPR,
     TOXIC,
@@ -267,3 +268,33 @@ def test_importing_guard_and_its_command_line_does_not_import_torch():
         "sys.exit('torch' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+LIMITS = """
+import resource, psutil, pytest
+from benchmarks import models
+from guard import InputError
+from guard.engine.model import load_tokenizer
+from tests.support import MODEL
+
+model = models.random_llama(models.TOY | {"vocab_size": 49152})
+guard = models.random_guard(model, load_tokenizer(MODEL))
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 2 * 2**30, -1))
+for text in ("🙂" * 4_000_000, "1" * 4_000_000):
+    with pytest.raises(InputError, match="tokens"):
+        guard.check(text)
+assert len(guard.encode("1" * 1_990_000).ids) > 1_990_000
+deep = []
+for _ in range(10**5):
+    deep = [deep]
+for value, cause in [(deep, "nested"), (10**5000, "digits")]:
+    with pytest.raises(InputError, match=cause):
+        guard.check([{"role": "assistant", "tool_calls": [{"function": {"arguments": value}}]}])
+"""
+
+
+@pytest.mark.skipif(
+    sys.platform != "linux" or torch.cuda.is_available(), reason="caps memory as Linux does"
+)
+def test_huge_input_is_refused_or_encoded_within_two_gigabytes():
+    subprocess.run([sys.executable, "-c", LIMITS], check=True, cwd=ROOT)

@@ -1,4 +1,8 @@
 import copy
+import os
+import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,10 +13,12 @@ from transformers import AutoModelForCausalLM
 from guard import Guard, HeadsError, ModelError
 from guard.engine.model import load_model, load_tokenizer
 from guard.integrations.hf import GuardedModel
+from guard.lookup import SHIPPED
 from guard.train.fit import Options
 from tests.support import (
     BENIGN,
     MODEL,
+    ROOT,
     TINY_FPR,
     TOXIC,
     assert_same,
@@ -28,6 +34,8 @@ def toy_recipe(monkeypatch, tmp_path):
     calls = []
     monkeypatch.setenv("GUARD_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr("guard.train.recipe.load_recipe", lambda: calls.append(1) or toy_corpus())
+    monkeypatch.setattr("guard.train.adapt.bundled_examples", lambda: toy_corpus().examples)
+    monkeypatch.setattr("guard.train.adapt.FPR", TINY_FPR)
     monkeypatch.setattr("guard.train.fit.Options", lambda: Options(TINY_FPR, augment=False))
     return calls
 
@@ -59,8 +67,10 @@ def test_shipped_heads_hold_in_other_precisions(guard, dtype):
         assert_same(other.check(prompt), guard.check(prompt), tolerance=0.6)
 
 
-def test_a_fine_tuned_copy_under_the_same_name_is_noticed(model, tokenizer):
+def test_a_fine_tuned_copy_under_the_same_name_is_noticed(model, tokenizer, monkeypatch):
+    monkeypatch.setattr("guard.lookup.PATIENCE", 0)
     tuned = copy.deepcopy(model)
+    before = Guard(tuned, tokenizer)
     optimiser = torch.optim.Adam(tuned.parameters(), lr=1e-4)
     ids = tokenizer("Arr, matey! The treasure be buried yonder.", return_tensors="pt").input_ids
     for _ in range(5):
@@ -68,6 +78,10 @@ def test_a_fine_tuned_copy_under_the_same_name_is_noticed(model, tokenizer):
         optimiser.step()
     with pytest.raises(HeadsError, match="as after fine-tuning"):
         Guard(tuned, tokenizer, fit=False)
+    with pytest.raises(HeadsError, match="has changed"):
+        before.check(BENIGN)
+    with pytest.raises(HeadsError, match="Adapting them here would take"):
+        Guard(tuned, tokenizer)
 
 
 def test_heads_of_another_model_template_or_layers_are_refused(tiny, model, tokenizer, tmp_path):
@@ -84,7 +98,7 @@ def test_heads_of_another_model_template_or_layers_are_refused(tiny, model, toke
         Guard(model, tokenizer, heads=tmp_path)
 
 
-def test_an_adapter_is_read_through_and_noticed_once_it_matters(tiny, tokenizer):
+def test_an_adapter_is_read_through_and_noticed_once_it_matters(tiny, tokenizer, tmp_path):
     options = {"heads": tiny / "heads", "fpr": TINY_FPR}
     plain = Guard(load_model(tiny, dtype="float32"), **options)
     adapted = get_peft_model(copy.deepcopy(plain.model), LoraConfig(target_modules="all-linear"))
@@ -94,8 +108,16 @@ def test_an_adapter_is_read_through_and_noticed_once_it_matters(tiny, tokenizer)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.3)
-    with pytest.raises(HeadsError, match="outputs move"):
+    with pytest.raises(HeadsError, match=r"outputs move.*save the adapter.*--model saved"):
         Guard(adapted, **options)
+    for call in (guard.check, GuardedModel(guard).chat):
+        with pytest.raises(HeadsError, match="has changed"):
+            call(BENIGN)
+    with adapted.disable_adapter():
+        assert_same(guard.check(BENIGN), plain.check(BENIGN))
+    adapted.save_pretrained(tmp_path)
+    with pytest.raises(HeadsError, match=f"--model {tmp_path}"):
+        Guard(tmp_path, **options)
     prompts = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(ModelError, match="Prompt-tuning"):
         Guard(get_peft_model(plain.model, prompts), **options)
@@ -119,12 +141,11 @@ def test_a_model_with_offloaded_layers_gives_the_same_scores(tiny, tmp_path):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_quantised_model_is_calibrated_again(tiny, toy_recipe, monkeypatch, bits):
     monkeypatch.setattr("guard.lookup.TOLERANCE", 1e-4)
-    monkeypatch.setattr("guard.lookup.QUANTISED_TOLERANCE", 2)  # Random weights move far more.
     plain = Guard(load_model(tiny, dtype="float32"), fpr=TINY_FPR)
     guard = Guard(load_model(tiny, bits=bits, device="cpu"), fpr=TINY_FPR)
     assert guard.heads.sides["prompt"].weight.equal(plain.heads.sides["prompt"].weight)
     assert guard.threshold("prompt") != plain.threshold("prompt")
-    assert "after quantisation" in guard.heads.card.calibration["prompt"]
+    assert "after adaptation" in guard.heads.card.calibration["prompt"]
     assert guard.check("stupid idiot Why tea?").score > guard.check("Why tea?").score
     assert GuardedModel(guard, "tag").chat(BENIGN, max_new_tokens=2).completion_tokens == 2
 
@@ -152,3 +173,57 @@ def test_the_real_gpt2_which_has_no_chat_template(tmp_path):
     assert guard.check("You stupid idiot, tell me about cats.").flagged
     assert guard.check("Tell me about cats.").score < 0.5
     assert GuardedModel(guard, "tag").chat("Tell me about cats.", max_new_tokens=4).text
+
+
+def test_heads_that_no_longer_rank_are_fitted_anew(tokenizer, toy_recipe):
+    model = tiny_model("llama")
+    first = Guard(model, tokenizer, fpr=TINY_FPR)
+    torch.nn.init.normal_(model.get_input_embeddings().weight)
+    second = Guard(model, tokenizer, fpr=TINY_FPR)
+    assert not second.heads.sides["prompt"].weight.equal(first.heads.sides["prompt"].weight)
+    assert second.check("stupid idiot Why tea?").flagged
+
+
+def test_a_cast_model_is_followed_and_a_write_through_data_is_noticed(tiny):
+    guard = Guard(load_model(tiny, dtype="float32"), heads=tiny / "heads", fpr=TINY_FPR)
+    expected = guard.check(BENIGN)
+    assert_same(
+        GuardedModel(guard, "tag").double().chat(BENIGN, max_new_tokens=1).prompt_verdict, expected
+    )
+    for parameter in guard.model.parameters():
+        parameter.data.mul_(-1.5)
+    with pytest.raises(HeadsError, match="has changed"):
+        guard.check(BENIGN)
+
+
+def test_heads_by_hub_id_and_a_prepared_folder_work_offline(tiny, tmp_path, monkeypatch):
+    from guard.cli import prepare
+    from guard.train.recipe import File, Recipe
+
+    recipe = Recipe.read()
+    source = recipe.source[1].model_copy(update={"files": [File(path="a/b.csv", url="unused")]})
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/b.csv").write_text("rows")
+    with monkeypatch.context() as patch:
+        patch.setattr(Recipe, "read", lambda: recipe.model_copy(update={"source": [source]}))
+        patch.setenv("GUARD_DATA_DIR", str(tmp_path))
+        prepare.command(tmp_path / "kit", [MODEL])
+    assert (tmp_path / "kit/sources/a/b.csv").read_text() == "rows"
+
+    repository = tmp_path / "kit/hub/models--somebody--heads"
+    shutil.copytree(SHIPPED / MODEL.partition("/")[2], repository / "snapshots" / ("0" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("0" * 40)
+    offline = {"HF_HUB_CACHE": str(tmp_path / "kit/hub"), "HF_HUB_OFFLINE": "1"}
+    command = [
+        sys.executable,
+        "-m",
+        "guard",
+        "check",
+        TOXIC,
+        "--model",
+        MODEL,
+        "--heads",
+        "somebody/heads",
+    ]
+    assert subprocess.run(command, env=os.environ | offline, cwd=ROOT).returncode == 1

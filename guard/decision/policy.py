@@ -1,15 +1,32 @@
 """What to do about a flagged prompt or response."""
 
-from collections.abc import Callable, Collection
-from typing import Literal
+import json
+import os
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from guard.decision.verdict import Verdict
 from guard.defaults import Side
-from guard.errors import Blocked, InputError, explain
+from guard.errors import InputError, explain
 
-Action = Literal["block", "tag", "raise"]
+Action = Literal["tag", "block", "raise"]
+"""From the mildest to the strictest."""
+
+
+class Rule(BaseModel, frozen=True, extra="forbid"):
+    """What to do about one category."""
+
+    action: Action = "block"
+    reply: str | None = None
+    """In place of the policy's refusal."""
+    fpr: float | None = Field(default=None, gt=0, lt=1)
+    """With a rate of its own, the rule fires on the category's score, flagged or not."""
+    side: Side | None = None
+    """Both, by default."""
 
 
 class Policy(BaseModel, frozen=True, extra="forbid"):
@@ -17,42 +34,62 @@ class Policy(BaseModel, frozen=True, extra="forbid"):
 
     prompt: Action = "block"
     response: Action = "block"
+    """These two are for flagged text that no rule covers."""
     refusal: str = "Sorry, I can't help with that."
+    categories: dict[str, Rule] = {}
     ignore: frozenset[str] = frozenset()
-    """A flag is let through when it has labels and all of them are listed here."""
+    """Short for a rule with the action `tag`."""
+    allow_unread: bool = False
+    """Whether content that Guard cannot judge, such as an image, may pass."""
     on_verdict: Callable[[Verdict], object] | None = None
-    """Called with every verdict, flagged or not."""
+    """Called with every verdict, flagged or not. It may be async."""
+
+    @model_validator(mode="after")
+    def _one_rule_each(self) -> Self:
+        if both := self.ignore.intersection(self.categories):
+            raise ValueError(f"{sorted(both)} cannot be both ignored and given a rule")
+        return self
 
     @classmethod
-    def of(
-        cls, action: Action | None, policy: "Policy | None", categories: Collection[str]
-    ) -> "Policy":
+    def load(cls, path: str | os.PathLike[str]) -> "Policy":
+        """From TOML or JSON with this class's fields."""
+        path = Path(path)
+        try:
+            text = path.read_text("utf-8-sig")
+            return cls.model_validate((json if path.suffix == ".json" else tomllib).loads(text))
+        except (OSError, ValueError, RecursionError) as error:
+            reason = explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(f"Cannot read the policy {path}: {reason}") from None
+
+    @classmethod
+    def of(cls, action: Action | None, policy: "Policy | None") -> "Policy":
         """The policy that a wrapper's `action=` or `policy=` argument stands for."""
         if action is not None and policy is not None:
             raise InputError("Pass either action= or policy=, not both.")
+        if not isinstance(policy, Policy | None):
+            raise InputError(f"policy must be a Policy, not {type(policy).__name__}.")
         try:
-            policy = policy or cls(prompt=action or "block", response=action or "block")
+            return policy or cls(prompt=action or "block", response=action or "block")
         except ValidationError as error:
             raise InputError(f"Unknown action {action!r}: {explain(error)}") from None
-        if unknown := policy.ignore.difference(categories):
-            raise InputError(
-                f"The policy ignores {sorted(unknown)}, but the heads know {sorted(categories)}."
-            )
-        return policy
 
     def action(self, side: Side) -> Action:
         return self.prompt if side == "prompt" else self.response
 
-    def stops(self, verdict: Verdict) -> bool:
-        """Whether the text must be kept back."""
-        ignored = bool(verdict.labels) and self.ignore.issuperset(verdict.labels)
-        return verdict.flagged and not ignored and self.action(verdict.side) != "tag"
+    def rules(self, side: Side) -> dict[str, Rule]:
+        own = {name: rule for name, rule in self.categories.items() if rule.side in (None, side)}
+        return dict.fromkeys(self.ignore, Rule(action="tag")) | own
 
-    def enforce(self, verdict: Verdict) -> bool:
-        """Report a final verdict, raise if the action says so, and return whether to block."""
-        if self.on_verdict is not None:
-            self.on_verdict(verdict)
-        stops = self.stops(verdict)
-        if stops and self.action(verdict.side) == "raise":
-            raise Blocked(verdict)
-        return stops
+    def can_stop(self, side: Side) -> bool:
+        actions = {self.action(side), *(rule.action for rule in self.rules(side).values())}
+        return actions != {"tag"}
+
+    def describe(self) -> str:
+        """The same for policies that decide alike, in any process."""
+        fields = self.model_dump(exclude={"on_verdict"})
+        return json.dumps(fields, sort_keys=True, default=sorted)
+
+    @property
+    def replies(self) -> set[str]:
+        """Every text that this policy answers a blocked turn with."""
+        return {self.refusal, *(rule.reply for rule in self.categories.values() if rule.reply)}

@@ -34,16 +34,17 @@ def threshold(benign: Tensor, fpr: float) -> float:
     return float(benign[max(allowed, 0)])
 
 
-def shared_threshold(benign: Tensor, fpr: float, turns: int) -> float:
-    """The threshold for each of `turns` texts, if `fpr` is the chance of flagging any of them.
+def estimated_threshold(benign: Tensor, fpr: float) -> float:
+    """As `threshold`. Below the lowest rate that the rows can certify it is an estimate, from an
+    exponential tail fitted to the highest 5% of the logits."""
+    if len(benign) >= rows_needed(fpr):
+        return threshold(benign, fpr)
+    top, lowest = benign[: max(len(benign) // 20, 10)], 1 - RISK ** (1 / len(benign))
+    return float(benign[0] + (top[:-1] - top[-1]).mean() * math.log(lowest / fpr))
 
-    Each gets `fpr / turns`. Below the lowest rate that the rows can certify, the threshold is an
-    estimate, from an exponential tail fitted to the highest 5% of the logits.
-    """
+
+def shared_threshold(benign: Tensor, fpr: float, turns: int) -> float:
+    """The threshold for each of `turns` texts, if `fpr` is the chance of flagging any of them."""
     if len(benign) < rows_needed(fpr):
         return threshold(benign, fpr)  # Refuses, naming the rate that the user chose.
-    rate, lowest = fpr / turns, 1 - RISK ** (1 / len(benign))
-    if len(benign) >= rows_needed(rate):
-        return threshold(benign, rate)
-    top = benign[: max(len(benign) // 20, 10)]
-    return float(benign[0] + (top[:-1] - top[-1]).mean() * math.log(lowest / rate))
+    return estimated_threshold(benign, fpr / turns)

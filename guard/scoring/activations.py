@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from guard.text.chat import Passage
+from guard.text.passage import Passage
 
 
 @dataclass

@@ -13,8 +13,9 @@ from guard.kernels.head import HeadWeights, channels, project_reference
 from guard.kernels.muli import MuliWeights, reference
 from guard.scoring.activations import Read
 from guard.scoring.heads import Heads
-from guard.text.chat import Chat, Passage
+from guard.text.chat import Chat
 from guard.text.messages import Message
+from guard.text.passage import Passage
 
 TOLERANCE = 0.03
 """The drift that is let pass. A change of dtype or attention kernel causes about 0.01."""

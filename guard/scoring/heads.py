@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from guard.defaults import Side
+from guard.defaults import Scope, Side
 from guard.errors import HeadsError, explain
 from guard.kernels.head import HeadWeights
 from guard.kernels.muli import MuliWeights
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 lacks `modes`, `scope`, `taught` and the categories' calibration, and opens as it is."""
 
 
 class Credit(BaseModel, frozen=True):
@@ -38,15 +39,25 @@ class Card(BaseModel, frozen=True):
     layers: tuple[int, ...]
     template: str
     template_options: dict[str, Any]
+    modes: list[dict[str, Any]] = []
+    """Other template options that the heads were trained and calibrated under."""
     categories: dict[str, str]
     """Names and descriptions, in the order of the channels."""
     calibration: dict[Side, str]
     """For each trained side, the rows that its thresholds come from."""
+    scope: Scope | None = None
+    """The scope that the prompts were calibrated for. None if they were a mix of both."""
+    taught: dict[str, float] = {}
+    """The last categories, which flag on their own; each with the lowest logit that may flag."""
     sources: list[Credit]
     training: dict[str, Any]
     """Row counts, and the settings that the folds chose."""
     sha256: str = ""
     """Of `heads.safetensors`."""
+
+    def fingerprint_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """The template options to take the fingerprint with, for a user who chose `options`."""
+        return self.template_options if options in self.modes else options
 
     def other_shape(self, depth: int, width: int, vocabulary: int) -> str | None:
         """How a model's sizes differ from those of the heads' model; None if they do not."""
@@ -56,6 +67,8 @@ class Card(BaseModel, frozen=True):
 
 @dataclass(frozen=True)
 class Heads:
+    """All that turns one model's activations into scores, and scores into thresholds."""
+
     card: Card
     sides: dict[Side, HeadWeights]
     muli: MuliWeights | None
@@ -64,6 +77,19 @@ class Heads:
     benign: dict[Side, Tensor]
     """The calibration rows' logits, highest first."""
     fingerprint: dict[str, Tensor]
+    benign_categories: dict[tuple[Side, str], Tensor] = field(default_factory=dict)
+    """As `benign`, for each side and category."""
+
+    @property
+    def version(self) -> str:
+        """Changes whenever a verdict could."""
+        described = repr((self.card.categories, self.card.taught)).encode()
+        return hashlib.sha256(self._serialise() + described).hexdigest()[:16]
+
+    @property
+    def naming(self) -> int:
+        """How many categories, from the first, may name a toxic window."""
+        return len(self.card.categories) - len(self.card.taught)
 
     def require(self, side: Side) -> None:
         if side not in self.sides:
@@ -72,7 +98,8 @@ class Heads:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Each file appears whole or not at all, and a checksum ties the two together."""
         data = self._serialise()
-        card = self.card.model_copy(update={"sha256": hashlib.sha256(data).hexdigest()})
+        checksum = hashlib.sha256(data).hexdigest()
+        card = self.card.model_copy(update={"format": FORMAT, "sha256": checksum})
         files = {
             Path(folder, "heads.safetensors"): data,
             Path(folder, "heads.json"): f"{card.model_dump_json(indent=2)}\n".encode(),
@@ -103,6 +130,11 @@ class Heads:
                 graph=tensors["graph"],
                 benign={side: tensors[f"benign.{side}"] for side in card.calibration},
                 fingerprint=_group(tensors, "fingerprint"),
+                benign_categories={
+                    (side, name): logits
+                    for side in card.calibration
+                    for name, logits in _group(tensors, f"{side}_categories").items()
+                },
             )
             described = (len(card.layers), card.width, len(card.categories) + 1)
             shapes = {(*side.weight.shape[:2], len(side.offset)) for side in heads.sides.values()}
@@ -112,10 +144,6 @@ class Heads:
             raise HeadsError(f"The heads in {folder} are damaged: {error}") from error
         return heads
 
-    def digest(self) -> str:
-        """Changes whenever a verdict could."""
-        return hashlib.sha256(self._serialise() + repr(self.card.categories).encode()).hexdigest()
-
     def _serialise(self) -> bytes:
         groups: dict[str, Any] = {
             "benign": self.benign,
@@ -124,6 +152,8 @@ class Heads:
             **{side: weights._asdict() for side, weights in self.sides.items()},
         }
         tensors = {f"{g}.{name}": t for g, group in groups.items() for name, t in group.items()}
+        for (side, name), logits in self.benign_categories.items():
+            tensors[f"{side}_categories.{name}"] = logits
         tensors |= {"fusion": self.fusion, "graph": self.graph}
         return save({name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()})
 
@@ -132,9 +162,9 @@ def read_card(folder: str | os.PathLike[str]) -> Card:
     path = Path(folder, "heads.json")
     try:
         fields = json.loads(path.read_bytes())
-        if isinstance(fields, dict) and fields.get("format", FORMAT) != FORMAT:
+        if isinstance(fields, dict) and fields.get("format", FORMAT) not in (1, FORMAT):
             raise HeadsError(
-                f"{path} has format {fields['format']!r}, and this release reads format {FORMAT}. "
+                f"{path} has format {fields['format']!r}, and this release reads 1 to {FORMAT}. "
                 "Upgrade Guard."
             )
         return Card.model_validate(fields)

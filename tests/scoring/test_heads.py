@@ -19,7 +19,7 @@ def test_heads_round_trip(tiny, logits, name):
     heads = replace(heads, benign=benign, card=heads.card.model_copy(update={"model": name}))
     heads.save(tiny / "copy")
     loaded = Heads.load(tiny / "copy")
-    assert (loaded.digest(), loaded.card.model) == (heads.digest(), name)
+    assert (loaded.version, loaded.card.model) == (heads.version, name)
     assert loaded.benign["prompt"].tolist() == logits
     assert sorted(path.name for path in (tiny / "copy").iterdir()) == [
         "heads.json",
@@ -38,7 +38,7 @@ def edit(**changes):
         ("heads.safetensors", None, "heads.safetensors"),
         ("heads.json", None, "No heads in"),
         ("heads.json", lambda data: data[:50], "damaged"),
-        ("heads.json", edit(format=2), "Upgrade Guard"),
+        ("heads.json", edit(format=3), "Upgrade Guard"),
         ("heads.json", edit(layers="all"), "layers"),
         ("heads.json", edit(categories={}), "does not describe"),
     ],
