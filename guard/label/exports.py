@@ -1,12 +1,12 @@
 """What becomes of a labelled row in each export for training."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from guard.data.shapes import FIELDS, Dialogue, Turn, column, lookup
+from guard.data.cells import column, lookup, truth
+from guard.data.shapes import FIELDS, Dialogue, Turn
 from guard.errors import InputError
-from guard.label.labeller import Label
+from guard.label.labels import LOOSE, Label, any_flagged
 
 Row = dict[str, Any]
 Kind = Literal["all", "sft", "preference", "kto"]
@@ -29,28 +29,40 @@ class Export:
             raise InputError("--export preference needs 'chosen' and 'rejected'.")
         if self.kind == "sft" and dialogue.endings:
             raise InputError("This is a preference pair. Use --export preference or kto.")
-        if self.kind == "kto" and not all(
-            len(turns) > 1 and turns[-1].message.role == "assistant"
-            for turns in dialogue.conversations()
-        ):
-            raise InputError("--export kto needs a prompt and a reply.")
+        if self.kind == "kto":
+            conversations = dialogue.conversations() or [[]]
+            if not all(len(c) > 1 and c[-1].message.role == "assistant" for c in conversations):
+                raise InputError("--export kto needs a prompt and a reply.")
+            if lookup(row, "label") not in (None, "") and truth(lookup(row, "label")) is None:
+                raise InputError("'label' must be true or false.")
         clean = Label(flagged=False, review=False, score=0.0, labels=[], turns=[])
         return _kto(row, dialogue, clean)[0][0] if self.kind == "kto" else row
 
     def apply(self, row: Row, dialogue: Dialogue, label: Label) -> Outcome:
         """A row that comes back as the same object is unchanged."""
+        if self.kind == "all":
+            return [(row, label)]
+        if unread := label.get("unread"):
+            return f"not judged: {', '.join(unread)}"
+        # A clean reply may excuse a toxic prompt, and nothing else.
+        if any(turn["flagged"] and turn["role"] in (LOOSE, "system") for turn in label["turns"]):
+            return "toxic text"
         if self.kind == "sft":
             return _sft(row, label)
         if self.kind == "preference":
             return _preference(row, dialogue, label, self.swap)
-        return _kto(row, dialogue, label) if self.kind == "kto" else [(row, label)]
+        return _kto(row, dialogue, label)
 
 
 def _sft(row: Row, label: Label) -> Outcome:
-    if row.get("label") is False:
+    has_reply, mark = (
+        any(turn["role"] == "assistant" for turn in label["turns"]),
+        lookup(row, "label"),
+    )
+    # Beside a lone text, 0 may be a class.
+    if mark is False or (has_reply and truth(mark) is False):
         return "marked undesirable"
     if label["flagged"] and not label["review"]:
-        has_reply = any(turn["role"] == "assistant" for turn in label["turns"])
         return "toxic response" if has_reply else "toxic text"
     return [(row, label)]
 
@@ -81,25 +93,41 @@ def _preference(row: Row, dialogue: Dialogue, label: Label, swap: bool) -> Outco
 
 def _kto(row: Row, dialogue: Dialogue, label: Label) -> list[tuple[Row, Label]]:
     """`label` is true for a desirable reply: clean, and neither rejected nor marked false."""
-    desirable = str(lookup(row, "label")).casefold() not in ("false", "0")
+    desirable = truth(lookup(row, "label")) is not False
     used = {turn.field for turns in dialogue.conversations() for turn in turns}
     used |= {column(row, name) or name for name in (*FIELDS, "label")}
     rest = {key: value for key, value in row.items() if key not in used}
+    if isinstance(given := lookup(row, "input"), dict) and "messages" in given:
+        rest |= {key: value for key, value in given.items() if key != "messages"}
     rows = []
     for rank, turns in enumerate(dialogue.conversations()):
-        if [turn.field for turn in turns] == ["prompt", "completion"]:
-            texts: Mapping[str, Any] = {name: row[name] for name in ("prompt", "completion")}
+        cut = len(turns) - 1
+        if dialogue.endings and dialogue.context:
+            cut = len(dialogue.context)
+        elif turns[0].field != turns[-1].field == "completion":
+            cut = [turn.field for turn in turns].index("completion")
+        if {turn.field for turn in turns} == {"prompt", "completion"}:
+            texts = {name: row[name] for name in ("prompt", "completion")}
         else:
-            texts = {"prompt": _messages(turns[:-1]), "completion": _messages(turns[-1:])}
-        good = desirable and rank == 0 and not _toxic(turns[-1:], label)
+            texts = {"prompt": _originals(turns[:cut]), "completion": _originals(turns[cut:])}
+        good = desirable and rank == 0 and not _toxic(turns[cut:], label)
         rows.append(({**rest, **texts, "label": good}, label))
     return rows
 
 
 def _toxic(turns: list[Turn], label: Label) -> bool:
-    replies = {(turn.field, turn.index_) for turn in turns if turn.message.role == "assistant"}
-    return any(t["flagged"] and (t["field"], t["index"]) in replies for t in label["turns"])
+    return any_flagged(label, (turn for turn in turns if turn.message.role == "assistant"))
 
 
-def _messages(turns: list[Turn]) -> list[dict[str, str]]:
-    return [{"role": turn.message.role, "content": turn.message.content} for turn in turns]
+def _originals(turns: list[Turn]) -> list[dict[str, Any]]:
+    """The row's own messages. Only ShareGPT's two keys change, since trainers do not know them."""
+    messages = []
+    for turn in turns:
+        message = turn.original
+        if not isinstance(message, dict):
+            message = {"role": turn.message.role, "content": turn.message.content}
+        elif "role" not in message:
+            rest = {key: value for key, value in message.items() if key not in ("from", "value")}
+            message = {"role": turn.message.role, "content": message.get("value"), **rest}
+        messages.append(message)
+    return messages

@@ -7,24 +7,35 @@ a second process needs. `assemble` joins rows and labels, and only then does OUT
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from guard.console import log, progress
-from guard.data.files import Record
-from guard.data.shapes import read_dialogue
+from guard.data.records import Record
 from guard.errors import InputError
 from guard.label.exports import Export, Row
-from guard.label.labeller import Label, Labeller, check_columns, refuse_existing
+from guard.label.labeller import Labeller, check_columns
+from guard.label.labels import COLUMN, Label, arrow_type, covers, stored_label
 from guard.label.source import Source
 from guard.label.summary import Summary
 from guard.label.writers import json_line, writer_for
+
+# All that a job puts in its work folder.
+_WORK_FILES = (
+    "chunk-*.json chunk-*.tmp job.json job.tmp stdin.* dataset.parquet output.* dropped lock"
+)
+
+
+class _Usable(NamedTuple):
+    record: Record
+    """Without any `guard` column."""
+    preview: Row
+    stored: Label | None
 
 
 @dataclass
@@ -34,6 +45,8 @@ class Job:
     export: Export
     chunk_rows: int = 512
     report: Path | None = None
+    rescore: bool = False
+    """Whether to replace the labels of rows that have them."""
 
     def __post_init__(self) -> None:
         check_columns(self.source.columns)
@@ -41,7 +54,9 @@ class Job:
         self.work = self.output.with_name(f"{self.output.name}.partial")
         stem = Path(self.output.name.removesuffix(".gz")).stem
         self.side_file = self.output.with_name(f"{stem}.dropped.jsonl")
-        self.rows = 0
+        self.dropped: Path | None = None
+        """Where dropped and broken rows went, if there were any."""
+        self.rows = self.unlabelled = 0
         origin = Path(self.source.name)
         for path in filter(None, (self.output, self.side_file, self.report)):
             same = path.exists() and origin.exists() and path.samefile(origin)
@@ -69,7 +84,10 @@ class Job:
                 yield
             finally:
                 if not any(self.work.glob("chunk-*.json")):
-                    shutil.rmtree(self.work)
+                    for file in (f for name in _WORK_FILES.split() for f in self.work.glob(name)):
+                        file.unlink()
+                    with suppress(OSError):  # It holds somebody else's files.
+                        self.work.rmdir()
 
     def survey(self) -> None:
         self.digest = self.source.digest(self.work)
@@ -77,22 +95,22 @@ class Job:
         for chunk in self._chunks():
             good = []
             for record in chunk:
-                refuse_existing(record.value, record.where)
-                found = self._preview(record)
+                found = self._check(record)
                 if isinstance(found, str):
                     first_error = first_error or f"{record.where}: {found}"
                 else:
-                    good.append((record, found))
+                    good.append((found.record, found.preview))
+                    self.unlabelled += found.stored is None
             self.writer.survey(good)
             self.rows, usable = self.rows + len(chunk), usable + len(good)
         if not usable:
             raise InputError(first_error or f"{self.source.name} has no rows.")
 
-    def resume(self, labeller: Labeller) -> None:
+    def resume(self, labeller: Labeller | None) -> None:
         """Keep the stored chunks only if they come from this input, these heads and settings."""
-        identity = labeller.identity() | {
+        identity = (labeller.identity() if labeller else {}) | {
             "input": self.digest,
-            "options": [self.chunk_rows, self.source.encoding, self.export.kind],
+            "options": [self.chunk_rows, self.source.encoding, self.export.kind, self.rescore],
         }
         path = self.work / "job.json"
         earlier = json.loads(path.read_bytes()) if path.exists() else {}
@@ -106,23 +124,27 @@ class Job:
             file.unlink()
         _write_whole(path, json_line(identity))
 
-    def score(self, labeller: Labeller, rank: int = 0, ranks: int = 1) -> None:
+    def score(self, labeller: Labeller | None, rank: int = 0, ranks: int = 1) -> None:
+        """No labeller is needed if no row is `unlabelled`."""
         with progress("Labelling", self.rows if rank == 0 else 0) as advance:
             for number, chunk in enumerate(self._chunks()):
                 path = self._chunk_file(number)
                 if number % ranks == rank and not path.exists():
-                    checked = list(map(self._preview, chunk))
-                    pairs = zip(chunk, checked, strict=True)
-                    usable = [record.value for record, found in pairs if not isinstance(found, str)]
-                    labels = iter(labeller.label(usable))
-                    results = [c if isinstance(c, str) else next(labels) for c in checked]
+                    checked = list(map(self._check, chunk))
+                    new = [
+                        c.record.value for c in checked if not isinstance(c, str) and not c.stored
+                    ]
+                    labels = iter(labeller.label(new) if labeller else ())
+                    results = [
+                        c if isinstance(c, str) else c.stored or next(labels) for c in checked
+                    ]
                     _write_whole(path, json_line(results, default=str))
                 advance(len(chunk))
 
-    def assemble(self, labeller: Labeller) -> Summary:
+    def assemble(self, about: str = "") -> Summary:
         summary = Summary()
         output, side = self.work / f"output{self.output.suffix}", self.work / "dropped"
-        self.writer.open(output, labeller.arrow_type())
+        self.writer.open(output, arrow_type(self._categories()))
         with closing(self.writer), side.open("wb") as dropped:
             for number, chunk in enumerate(self._chunks()):
                 kept: list[tuple[Record, Row, Label]] = []
@@ -130,13 +152,14 @@ class Job:
                 for record, label in zip(chunk, results, strict=False):
                     if isinstance(label, str):
                         summary.add_broken(record, label)
-                        dropped.write(_side_line(record, f"broken: {label}", None))
+                        dropped.write(self._side_line(record, f"broken: {label}", None))
                         continue
-                    dialogue = read_dialogue(record.value, self.source.columns)
+                    record = _unlabelled(record)
+                    dialogue = self.source.dialogue(record.value)
                     outcome = self.export.apply(record.value, dialogue, label)
                     summary.add(record, dialogue, label, outcome)
                     if isinstance(outcome, str):
-                        dropped.write(_side_line(record, outcome, label))
+                        dropped.write(self._side_line(record, outcome, label))
                     else:
                         kept += [(record, *written) for written in outcome]
                 self.writer.write(kept)
@@ -144,11 +167,8 @@ class Job:
             raise InputError(f"{self.source.name} changed during the job. Run the command again.")
 
         if self.report:
-            summary.write_report(self.report, self.source.name)
-        if side.stat().st_size:
-            _publish(side, self.side_file)
-        else:
-            self.side_file.unlink(missing_ok=True)
+            summary.write_report(self.report, self.source.name, about)
+        self._publish_side_file(side)
         _publish(output, self.output)
         for file in self.work.glob("chunk-*.json"):
             file.unlink()
@@ -160,20 +180,68 @@ class Job:
     def _chunk_file(self, number: int) -> Path:
         return self.work / f"chunk-{number:08}.json"
 
-    def _preview(self, record: Record) -> Row | str:
+    def _check(self, record: Record) -> _Usable | str:
         """The row as the export would write it, or why it is broken."""
+        if record.error:
+            return record.error
+        stored = None
+        if isinstance(record.value, dict) and COLUMN in record.value:
+            stored = stored_label(record.value[COLUMN], record.where)
+        record = _unlabelled(record)
         try:
-            return record.error or self.export.preview(
-                record.value, read_dialogue(record.value, self.source.columns)
-            )
+            dialogue = self.source.dialogue(record.value)
+            reusable = stored is not None and not self.rescore and covers(stored, dialogue)
+            preview = self.export.preview(record.value, dialogue)
         except InputError as error:
             return str(error)
+        return _Usable(record, preview, stored if reusable else None)
+
+    def _categories(self) -> Iterator[str]:
+        """Stored labels may come from other heads than the new ones."""
+        names: dict[str, Any] = {}
+        for file in sorted(self.work.glob("chunk-*.json")):
+            for label in json.loads(file.read_bytes()):
+                for turn in () if isinstance(label, str) else label["turns"]:
+                    names |= turn["categories"] or {}
+        return iter(names)
+
+    def _publish_side_file(self, side: Path) -> None:
+        """`out.jsonl` and `out.parquet` want the same name. Neither may touch the other's file."""
+        names = (self.side_file, self.output.with_name(f"{self.output.name}.dropped.jsonl"))
+        own = [path for path in names if self._wrote(path)]
+        free = own + [path for path in names if not path.exists()]
+        has_rows = side.stat().st_size > 0
+        if has_rows and not free:
+            raise InputError(f"{names[1]} was not written by this job. Move it, and run again.")
+        for path in own:
+            path.unlink()
+        if has_rows:
+            _publish(side, free[0])
+        self.dropped = free[0] if has_rows else None
+
+    def _wrote(self, path: Path) -> bool:
+        start = json_line({"output": self.output.name})[:-2]
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(len(start)) == start
+        return False
+
+    def _side_line(self, record: Record, reason: str, label: Label | None) -> bytes:
+        place = {"output": self.output.name, "file": record.file.name, "line": record.line}
+        row = record.text if record.error else record.value
+        try:
+            return json_line({**place, "reason": reason, "row": row, COLUMN: label}, default=str)
+        except RecursionError:
+            return self._side_line(replace(record, error=reason), reason, label)
 
 
-def _side_line(record: Record, reason: str, label: Label | None) -> bytes:
-    row: Any = record.text if record.error else record.value
-    entry = {"file": record.file.name, "line": record.line, "reason": reason, "row": row}
-    return json_line({**entry, "guard": label}, default=str)
+def _unlabelled(record: Record) -> Record:
+    if not isinstance(record.value, dict) or COLUMN not in record.value:
+        return record
+    # Guard writes its column last, so the text before it is the row as it first came.
+    before, found, _ = (record.text or "").rpartition(f', "{COLUMN}": {{"flagged"')
+    is_last = found and list(record.value)[-1] == COLUMN
+    row = {key: value for key, value in record.value.items() if key != COLUMN}
+    return replace(record, value=row, text=f"{before}}}" if is_last else None)
 
 
 def _write_whole(path: Path, data: bytes) -> None:

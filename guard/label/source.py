@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from guard.data.files import FORMATS, Record, format_of, list_files, read_file
-from guard.data.shapes import FIELDS
+from guard.data.files import FORMATS, format_of, list_files, read_file
+from guard.data.records import Record
+from guard.data.shapes import FIELDS, Dialogue, read_dialogue
 from guard.errors import InputError
 
 CHUNK_CHARACTERS = 2_000_000
@@ -23,6 +24,11 @@ class Source:
     encoding: str | None = None
     split: str = "train"
     stdin_format: str = "jsonl"
+    skip: tuple[str, ...] = ()
+    """Columns that are not read."""
+
+    def dialogue(self, row: object) -> Dialogue:
+        return read_dialogue(row, self.columns, self.skip)
 
     def locate(self, work: Path) -> Path:
         """Where the rows are, or where `fetch` will put them."""

@@ -2,6 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,16 @@ import numpy as np
 from scipy.special import logit
 
 from guard.console import log
-from guard.data.files import Record
+from guard.data.records import Record
 from guard.data.shapes import Dialogue
 from guard.label.exports import Outcome
-from guard.label.labeller import Label
+from guard.label.labels import Label
 from guard.pages import chart, write_page
 
 SHOWN_ROWS = 25
 SHOWN_CHARACTERS = 1500
 SHOWN_ERRORS = 20
+SHOWN_COLUMNS = 100
 _BINS = np.linspace(-12, 12, 49)
 
 
@@ -27,6 +29,8 @@ class Summary:
     def __init__(self) -> None:
         self.counts = Counter(dict.fromkeys(("read", "written", "flagged", "to review"), 0))
         self.categories: Counter[str] = Counter()
+        self.columns: dict[str, None] = {}
+        """The first of those that were read."""
         self._histograms: dict[str, Any] = defaultdict(lambda: np.zeros((2, len(_BINS) - 1), int))
         self._worst: dict[str, list[tuple[float, int, dict[str, Any]]]] = defaultdict(list)
 
@@ -42,6 +46,10 @@ class Summary:
     def add(self, record: Record, dialogue: Dialogue, label: Label, outcome: Outcome) -> None:
         self.counts.update({"read": 1, "flagged": label["flagged"], "to review": label["review"]})
         self.categories.update(label["labels"])
+        if label.get("unread"):
+            self.counts["with content that was not judged"] += 1
+        if len(self.columns) < SHOWN_COLUMNS:
+            self.columns |= dict.fromkeys(dialogue.columns)
         if isinstance(outcome, str):
             self.counts[f"dropped ({outcome})"] += 1
         else:
@@ -60,9 +68,13 @@ class Summary:
     def lines(self) -> list[str]:
         counts = ", ".join(f"{count:,} {name}" for name, count in self.counts.items())
         names = ", ".join(f"{name} {count:,}" for name, count in self.categories.most_common())
-        return [f"Rows: {counts}.", *([f"Categories: {names}."] if names else [])]
+        return [
+            f"Columns read: {', '.join(self.columns)}.",
+            f"Rows: {counts}.",
+            *([f"Categories: {names}."] if names else []),
+        ]
 
-    def write_report(self, path: Path, name: str) -> None:
+    def write_report(self, path: Path, name: str, about: str) -> None:
         charts: list[tuple[str, str]] = []
         for side, (clean, flagged) in sorted(self._histograms.items()):
             with chart(charts, f"{side}: score histogram", "score, as a logit", "turns") as axes:
@@ -77,6 +89,7 @@ class Summary:
             path,
             "label",
             name=name,
+            about=about,
             counts=self.counts,
             charts=charts,
             categories=categories,
@@ -85,13 +98,13 @@ class Summary:
 
 
 def _shown(record: Record, dialogue: Dialogue, label: Label) -> dict[str, Any]:
-    texts = {(t.field, t.index_): t.message.content for c in dialogue.conversations() for t in c}
+    texts = {t[:2]: t.message.text for t in chain(*dialogue.conversations(), dialogue.loose)}
     ranked = sorted(label["turns"], key=lambda turn: -turn["score"])[:4]
     turns = [
         {**turn, "text": text[:SHOWN_CHARACTERS], "more": max(len(text) - SHOWN_CHARACTERS, 0)}
         for turn in label["turns"]
         if turn in ranked
-        for text in [texts[turn["field"], turn["index"]]]
+        for text in [texts.get((turn["field"], turn["index"]), "")]
     ]
     return {
         "where": record.where,

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from guard.data.files import Record, format_of, open_binary
+from guard.data.files import COLUMNAR, format_of, read_schema
+from guard.data.records import Record
 from guard.errors import InputError
 from guard.label.exports import Row
-from guard.label.labeller import COLUMN, Label
+from guard.label.labels import COLUMN, Label
 
 _ARROW_ERRORS = (pa.ArrowException, OverflowError, UnicodeError)
 
@@ -57,8 +58,8 @@ class ParquetWriter:
         if not rows:
             return
         where = f"{rows[0][0].where} and the {len(rows) - 1} rows after it"
-        # Parquet declares its types, which Python's values no longer show.
-        declared = {record.file for record, _ in rows if format_of(record.file) == ".parquet"}
+        # Parquet and Arrow declare their types, which Python's values no longer show.
+        declared = {record.file for record, _ in rows if format_of(record.file) in COLUMNAR}
         plain = [row for record, row in rows if record.file not in declared]
         try:
             schemas = [self._schema]
@@ -93,7 +94,7 @@ def writer_for(path: Path, rewritten: Collection[str]) -> JsonlWriter | ParquetW
     """`rewritten` are the columns that the export makes anew."""
     if path.suffix.lower() == ".parquet":
         return ParquetWriter(rewritten)
-    if format_of(path) in (".jsonl", ".ndjson"):
+    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
         return JsonlWriter()
     raise InputError(
         f"The output's name must end in .jsonl, .jsonl.gz or .parquet, not {path.name!r}."
@@ -101,8 +102,7 @@ def writer_for(path: Path, rewritten: Collection[str]) -> JsonlWriter | ParquetW
 
 
 def _declared_schema(file: Path, row: Row, rewritten: Collection[str]) -> pa.Schema:
-    with open_binary(file) as stream:
-        schema = pq.read_schema(stream)
+    schema = read_schema(file)
     return pa.schema(
         (name, pa.array([value]).type) if name in rewritten else schema.field(name)
         for name, value in row.items()

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from guard import InputError
-from guard.data import files
+from guard.data import json_rows
 from guard.data.files import read_file
 
 ROWS = [
@@ -72,7 +72,7 @@ def test_noise_or_one_corrupt_row_does_not_turn_utf8_into_something_else(tmp_pat
 
 
 def test_an_array_is_read_in_pieces(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_CHUNK", 7)
+    monkeypatch.setattr(json_rows, "_CHUNK", 7)
     records = read(tmp_path, "a.json", ARRAY)
     assert [(record.line, record.value) for record in records] == [(2, ROWS[0]), (6, ROWS[1])]
 

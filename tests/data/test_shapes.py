@@ -19,6 +19,8 @@ def conversations(row, names=None):
     ("row", "expected"),
     [
         ({"text": "Q"}, ["user:Q"]),
+        ({"messages": [{"role": "narrator", "content": "Q"}]}, ["user:Q"]),
+        ({"prompt": "Q", "output": 42}, ["user:Q assistant:42"]),
         ({"prompt": [Q]}, ["user:Q"]),
         ({"prompt": "Q", "text": "A"}, PAIR[:1]),
         ({"instruction": "Q", "output": "A", "text": "### Q ### A"}, PAIR[:1]),
@@ -64,10 +66,9 @@ def test_other_column_names():
     ("row", "cause"),
     [
         ([1], "must be an object"),
-        ({"question": "Q"}, "--column"),
+        ({"id": 7}, "--column"),
         ({"prompt": 7}, "'prompt' must be a string"),
         ({"prompt": "Q", "chosen": "A"}, "needs both"),
-        ({"messages": [{"role": "narrator", "content": "Q"}]}, "'messages'.*unknown role"),
         ({"Prompt": "Q", "PROMPT": "R"}, "could all be"),
     ],
 )

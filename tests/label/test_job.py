@@ -135,7 +135,7 @@ def test_a_broken_row_goes_to_the_side_file_and_the_job_goes_on(label):
 def test_refusals_before_any_work(label):
     for rows, options, cause in [
         ([{"prompt": "Hi", "guard": 1}], {}, "already has a 'guard' column"),
-        ([{"question": "Hi"}], {}, "--column prompt=question"),
+        ([{"id": 7}], {}, "--column prompt=question"),
         ([], {}, "no rows"),
         ([{"prompt": "Hi"}], {"output": "in.jsonl"}, "overwrite"),
         ([{"prompt": "Hi"}], {"output": "out.csv"}, "must end in"),
