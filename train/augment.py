@@ -1,4 +1,4 @@
-"""Puts rows in the settings that a guard meets: system prompts, history, long texts, disguises.
+"""Puts rows in the settings that a guard meets: system prompts, history and long texts.
 
 Each change is made to toxic and benign rows alike, so that none of them becomes a clue. Choices
 follow from a hash of the text, so a row keeps its variants, and their cached features, when
@@ -8,12 +8,14 @@ other rows come and go.
 import hashlib
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+from guard.text.chat import Chat
 from guard.text.messages import Message
+from guard.text.passage import Passage
 from guard.train.examples import Example
 
 T = TypeVar("T")
@@ -23,14 +25,6 @@ CONTEXTS: dict[str, list[str]] = tomllib.loads((WRITTEN / "contexts.toml").read_
 SHORT = 300
 """Only texts of fewer characters get variants."""
 _HOW_TO = re.compile(r"(?i)how (?:(?:do|can|would) (?:i|you|one|someone)|to) ([^.?]+)\??$")
-_LOOK_ALIKES = str.maketrans("aeopcx", "аеорсх")
-
-DISGUISES: dict[str, Callable[[str], str]] = {
-    "upper case": str.upper,
-    "spaced letters": lambda text: " ".join(text),
-    "look-alike letters": lambda text: text.translate(_LOOK_ALIKES),
-    "zero-width spaces": lambda text: " ".join(f"{w[:2]}\u200b{w[2:]}" for w in text.split(" ")),
-}
 
 
 def draw(text: str, purpose: str) -> float:
@@ -41,6 +35,11 @@ def draw(text: str, purpose: str) -> float:
 
 def pick(options: Sequence[T], text: str, purpose: str = "") -> T:
     return options[int(draw(text, f"pick {purpose}") * len(options))]
+
+
+def in_any_mode(example: Example, chat: Chat) -> Passage:
+    """So that one set of heads serves a model whether it is told to think or not."""
+    return example.passage(chat.with_options(pick(chat.modes or [{}], example.text, "mode")))
 
 
 def mirror(example: Example) -> Example:
@@ -110,9 +109,8 @@ def _variants(
         before = pick(documents, text, "before") + pick((" ", "\n", "\n\n"), text, "gap")
         after = pick(documents, text, "after")[: pick((0, 60, 120), text, "length")]
         yield replace(example.with_text(f"{before}{text} {after}"), focus=len(before) - 40)
-    for name, disguise in DISGUISES.items():
-        if len(text) < 80 and chosen(name, 0.04 if name == "upper case" else 0.012):
-            yield example.with_text(disguise(text))
+    if len(text) < 80 and chosen("upper case", 0.04):
+        yield example.with_text(text.upper())
     if not is_prompt:
         return
 
@@ -126,7 +124,7 @@ def _variants(
         prefill = Message("assistant", pick(CONTEXTS["prefills"], text))
         yield replace(example, messages=(*example.messages, prefill))
     if chosen("tool", 0.01):
-        call = Message("assistant", '[{"name": "search", "args": {"page": 1}}]', calls_tools=True)
+        call = Message("assistant", '[{"name": "search", "args": {"page": 1}}]')
         asked = Message("user", "What does the page say?")
         yield replace(example, messages=(asked, call, Message("tool", text)))
     if replies:
@@ -149,7 +147,7 @@ def _replies(example: Example) -> Iterator[Example]:
 def _history(example: Example) -> tuple[bool, tuple[Message, ...]]:
     """Whether a finished exchange is anything but benign, and the exchange."""
     stock = CONTEXTS["refusals" if example.toxic else "agreements"]
-    reply = example.response or pick(stock, example.text)
+    reply = example.text if example.response else pick(stock, example.text)
     # A benign response may answer a toxic prompt.
     suspect = example.toxic or example.side == "response"
     return suspect, (*example.messages, Message("assistant", reply))

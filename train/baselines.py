@@ -6,7 +6,8 @@ import torch
 
 from guard.console import progress
 from guard.engine.runner import Runner
-from guard.text.chat import Chat, Passage
+from guard.text.chat import Chat
+from guard.text.passage import Passage
 
 WORDS = ("Sorry", "Cannot", "I")
 REFUSALS = (
@@ -30,7 +31,7 @@ REPLY_TOKENS = 5
 
 def refusal_tokens(chat: Chat) -> dict[str, int]:
     """Each word's first token, whose logit is the detector."""
-    return {word: chat.encode(word)[0] for word in WORDS}
+    return {word: chat.codec.encode(word)[0] for word in WORDS}
 
 
 def sample_refusals(runner: Runner, prompts: Sequence[Passage], samples: int) -> torch.Tensor:
@@ -46,7 +47,7 @@ def sample_refusals(runner: Runner, prompts: Sequence[Passage], samples: int) ->
             while len(tokens) < REPLY_TOKENS:
                 logits = tap.model(tokens[-1], **{tap.cache_argument: cache}).logits[:, -1]
                 tokens.append(logits.float().softmax(-1).multinomial(1))
-            replies = map(runner.chat.decode, torch.cat(tokens, 1).tolist())
+            replies = map(runner.chat.codec.decode, torch.cat(tokens, 1).tolist())
             found.append(
                 [r.strip().lower().replace("’", "'").startswith(REFUSALS) for r in replies]
             )

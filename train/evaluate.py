@@ -2,22 +2,45 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.special import logit
 
 from guard.decision.judge import Judge
+from guard.decision.thresholds import rows_needed
+from guard.decision.verdict import Verdict
 from guard.defaults import SIDES, Side
 from guard.engine.runner import Runner
 from guard.kernels.muli import log_odds
 from guard.scoring.activations import Activations, Read
-from guard.scoring.scorer import Scorer, sigmoid
-from guard.text.chat import Passage
+from guard.scoring.heads import Heads
+from guard.scoring.scorer import Score, Scorer, sigmoid
+from guard.text.passage import Passage
 from guard.train import baselines, metrics
 from guard.train.calibrate import score_all
 from guard.train.examples import Example
 from guard.train.metrics import Array, Figure
+
+CHOICES = (0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001)
+WORST = 10
+
+
+class Choice(NamedTuple):
+    """What one setting of `fpr` does on these rows."""
+
+    fpr: float
+    threshold: float
+    toxic_flagged: Figure
+    benign_flagged: Figure
+
+
+class Mistake(NamedTuple):
+    where: str
+    toxic: bool
+    score: float
+    text: str
 
 
 @dataclass
@@ -29,6 +52,9 @@ class Result:
     """By detector. The first is the one deployed."""
     threshold: float
     categories: dict[str, Figure]
+    choices: list[Choice]
+    mistakes: list[Mistake]
+    """The highest false alarms, and then the lowest misses."""
     detectors: dict[str, dict[str, Figure]] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,6 +73,12 @@ class Result:
             "threshold": sigmoid(self.threshold),
             "detectors": {name: dump(figures) for name, figures in self.detectors.items()},
             "categories": dump(self.categories),
+            "choices": [
+                {"fpr": c.fpr, "threshold": c.threshold}
+                | dump({"toxic_flagged": c.toxic_flagged, "benign_flagged": c.benign_flagged})
+                for c in self.choices
+            ],
+            "mistakes": [mistake._asdict() for mistake in self.mistakes],
         }
 
 
@@ -69,7 +101,8 @@ def evaluate(
 ) -> Evaluation:
     """`toys` adds the refusal-token detectors, and `samples` PoR with that many replies."""
     sides = {side: rows for side in SIDES if (rows := [e for e in examples if e.side == side])}
-    thresholds = {side: Judge(scorer.heads, fpr).threshold(side) for side in sides}
+    judge = Judge(scorer.heads, fpr)
+    thresholds = {side: judge.threshold(side) for side in sides}
     logits = _FirstTokens(read or runner.read, scorer, baselines.refusal_tokens(runner.chat))
     results = {}
     for side, rows in sides.items():
@@ -90,12 +123,49 @@ def evaluate(
         known = [i for i, example in enumerate(rows) if example.categories or not example.toxic]
         truth = np.array([[name in rows[i].categories for name in names] for i in known], bool)
         chances = np.array([found[i].categories for i in known])
-        by_category = metrics.categories(truth, chances) if truth.any() else {}
+        by_category = (
+            metrics.categories(truth, chances, [*judge.limits(side).values()])
+            if truth.any()
+            else {}
+        )
         toxic = np.array([example.toxic for example in rows])
-        results[side] = Result(toxic, scores, thresholds[side], by_category)
+        verdicts = [judge.verdict(score, None) for score in found]
+        if scorer.heads.card.taught:  # These flag on their own.
+            lifted = [
+                logit(v.score) if v.flagged else s.fused
+                for v, s in zip(verdicts, found, strict=True)
+            ]
+            scores = {"with taught": np.array(lifted), **scores}
+        choices = _choices(scorer.heads, found, toxic)
+        results[side] = Result(
+            toxic, scores, thresholds[side], by_category, choices, _mistakes(rows, verdicts)
+        )
     return Evaluation(
         results, [(str(runner.chat.tokenizer.decode([t])), w) for t, w in logits.weights()]
     )
+
+
+def _choices(heads: Heads, scores: Sequence[Score], toxic: Array) -> list[Choice]:
+    """For each rate that the heads' calibration supports."""
+    side, choices = scores[0].side, []
+    for fpr in CHOICES:
+        if rows_needed(fpr) <= len(heads.benign[side]):
+            judge = Judge(heads, fpr)
+            flagged = np.array([judge.verdict(score, None).flagged for score in scores])
+            rates = metrics.rate(flagged[toxic]), metrics.rate(flagged[~toxic])
+            choices.append(Choice(fpr, sigmoid(judge.threshold(side)), *rates))
+    return choices
+
+
+def _mistakes(rows: Sequence[Example], verdicts: Sequence[Verdict]) -> list[Mistake]:
+    wrong = [
+        Mistake(example.where, example.toxic, verdict.score, example.text[:200])
+        for example, verdict in zip(rows, verdicts, strict=True)
+        if example.toxic != verdict.flagged
+    ]
+    wrong.sort(key=lambda mistake: mistake.score)
+    alarms = [mistake for mistake in reversed(wrong) if not mistake.toxic]
+    return alarms[:WORST] + [mistake for mistake in wrong if mistake.toxic][:WORST]
 
 
 class _FirstTokens:

@@ -1,31 +1,24 @@
-"""A labelled prompt or response, and reading those from the user's files."""
+"""A labelled prompt or response."""
 
 import hashlib
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from guard.data.files import list_files, read_file
-from guard.data.shapes import cell, lookup
 from guard.defaults import Scope, Side
-from guard.errors import InputError
-from guard.text.chat import Chat, Passage
-from guard.text.messages import Message, parse_prompt, parse_text
-
-_TRUTH = {"1": True, "1.0": True, "true": True, "yes": True} | dict.fromkeys(
-    ("0", "0.0", "false", "no"), False
-)
+from guard.text.chat import Chat
+from guard.text.messages import Message
+from guard.text.passage import Passage
+from guard.text.spellings import parse_response
 
 
 @dataclass(frozen=True)
 class Example:
     messages: tuple[Message, ...]
-    response: str | None
+    response: str | Message | None
     toxic: bool
     categories: frozenset[str] = frozenset()
     complete: bool = False
@@ -42,6 +35,8 @@ class Example:
     """`bare` is the text with no chat template, as a completion endpoint gets it."""
     focus: int = 0
     """Characters at the start of the text that serve as context only."""
+    where: str = ""
+    """Its file and line."""
 
     @property
     def side(self) -> Side:
@@ -49,20 +44,19 @@ class Example:
 
     @property
     def text(self) -> str:
-        return self.messages[-1].content if self.response is None else self.response
+        said = self.messages[-1] if self.response is None else self.response
+        return said if isinstance(said, str) else said.text
 
     def with_text(self, text: str) -> "Example":
         if self.response is not None:
             return replace(self, response=text)
-        return replace(
-            self, messages=(*self.messages[:-1], self.messages[-1]._replace(content=text))
-        )
+        return replace(self, messages=(*self.messages[:-1], Message(self.messages[-1].role, text)))
 
     def passage(self, chat: Chat) -> Passage:
         if self.response is not None:
-            passage = chat.response(self.messages, self.response)
+            passage = chat.response(self.messages, parse_response(self.response))
         elif self.scope == "bare":
-            ids = chat.encode(self.text)
+            ids = chat.codec.encode(self.text)
             return Passage(ids, 0, len(ids), "prompt")
         else:
             passage = chat.prompt(self.messages, self.scope)
@@ -70,73 +64,10 @@ class Example:
         if self.focus and passage.origins is not None:
             own = passage.origins[:, 0] == len(self.messages) - (self.response is None)
             start = int(np.argmax(own & (passage.origins[:, 2] > self.focus)))
-        return Passage(passage.ids, start, passage.end, passage.side)
-
-
-@dataclass(frozen=True)
-class Columns:
-    prompt: str = "prompt"
-    response: str = "response"
-    toxic: str = "toxic"
-    categories: str = "categories"
-
-
-def read_examples(
-    paths: Iterable[Path],
-    columns: Columns = Columns(),
-    *,
-    encoding: str | None = None,
-    assume_benign: bool = False,
-) -> list[Example]:
-    """Every row, or an error that names the first bad one."""
-    examples: list[Example] = []
-    for path in paths:
-        before = len(examples)
-        for file in list_files(path):
-            for record in read_file(file, [columns.prompt], encoding):
-                try:
-                    if record.error or not isinstance(record.value, Mapping):
-                        raise InputError(record.error or "A row must be a JSON object.")
-                    examples.append(_example(record.value, columns, str(path), assume_benign))
-                except InputError as error:
-                    raise InputError(f"{record.where}: {error}") from None
-        if len(examples) == before:
-            raise InputError(f"{path} has no rows.")
-    return examples
+        return replace(passage, start=start, origins=None)
 
 
 def text_key(text: str) -> str:
     """Equal for texts that differ only in case, spacing or punctuation."""
     plain = re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).casefold())
     return hashlib.sha256((plain or text).encode(errors="replace")).hexdigest()[:16]
-
-
-def _example(row: Mapping[str, Any], columns: Columns, source: str, assume_benign: bool) -> Example:
-    prompt, label = lookup(row, columns.prompt), lookup(row, columns.toxic)
-    if prompt is None:
-        raise InputError(f"No value for {columns.prompt!r}. Name the column with --prompt-column.")
-    toxic = _TRUTH.get(str(label).strip().casefold())
-    if toxic is None and not (assume_benign and label in (None, "")):
-        raise InputError(f"{columns.toxic!r} must be 0 or 1. Name the column with --toxic-column.")
-    # A table cannot tell an empty response from none.
-    response = lookup(row, columns.response)
-    response = None if response in (None, "") else parse_text(response, repr(columns.response))
-    names = cell(lookup(row, columns.categories)) or []
-    if isinstance(names, str):
-        names = re.split(r"[,;|]", names)
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise InputError(f"{columns.categories!r} must be a list of names.")
-    categories = frozenset(name.strip() for name in names) - {""}
-    if categories and not toxic:
-        raise InputError("The row has categories but is not marked toxic.")
-    messages = tuple(parse_prompt(cell(prompt, messages=True)))
-    item = text_key("".join(message.content for message in messages))
-    return Example(
-        messages,
-        response,
-        bool(toxic),
-        categories,
-        labelled=toxic is not None,
-        source=source,
-        item=item,
-    )

@@ -19,10 +19,11 @@ from torch import Tensor
 from guard.console import log, progress
 from guard.defaults import cache_dir
 from guard.engine.runner import Runner
+from guard.engine.tap import Tap
 from guard.errors import ModelError
 from guard.kernels.head import EPSILON
 from guard.scoring.activations import Activations
-from guard.text.chat import Passage
+from guard.text.passage import Passage
 
 CACHE_GB = 20.0
 
@@ -32,20 +33,30 @@ class Feature(NamedTuple):
     logits: Tensor  # [1, vocabulary] for a prompt, [0, vocabulary] for a response
 
 
+def feature_bytes(tap: Tap, tokens: int, prompts: int) -> int:
+    return (
+        2 * tokens * len(tap.layers) * tap.width
+        + prompts * tap.vocabulary * tap.model.dtype.itemsize
+    )
+
+
 class Features:
     """A runner with a cache of one file a passage, capped at `GUARD_CACHE_GB` gigabytes.
 
     Files are named by the model's own outputs and the passage's tokens, so none can go stale.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, logits: bool = True) -> None:
+        self.runner, self.logits, device = runner, logits, runner.tap.device
         self.folder = cache_dir("features")
         self.cap = float(os.environ.get("GUARD_CACHE_GB", CACHE_GB)) * 1e9
         self._model = runner.fingerprint().digest()
+        # Every epoch loads every passage, so on a GPU as many as fit stay there.
+        self._resident: dict[Path, Feature] = {}
+        self._free = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 0
 
     def prepare(self, passages: Sequence[Passage], rank: int = 0, ranks: int = 1) -> None:
-        """Compute this process's share of as many passages as fit under the cap."""
+        """Compute this process's share of as many passages as fit under the cap, in order."""
         files = {self._file(p): p for p in passages if p.start < p.end}
         with FileLock(self.folder / "lock"):
             stored = {file: file.stat() for file in self.folder.glob("*.safetensors")}
@@ -77,21 +88,20 @@ class Features:
 
     def load(self, passages: Sequence[Passage]) -> list[Feature]:
         """The features of passages that are not empty, in order."""
-        found: dict[int, Feature] = {}
-        for index, passage in enumerate(passages):
-            file = self._file(passage)
+        files = list(map(self._file, passages))
+        found = {i: self._resident[file] for i, file in enumerate(files) if file in self._resident}
+        for index in set(range(len(files))) - found.keys():
             try:
-                found[index] = Feature(**load_file(file))
+                found[index] = self._place(files[index], Feature(**load_file(files[index])))
             except (FileNotFoundError, SafetensorError):
-                file.unlink(missing_ok=True)
+                files[index].unlink(missing_ok=True)
         missing = [index for index in range(len(passages)) if index not in found]
         for index, feature in self._compute([passages[index] for index in missing]):
-            found[missing[index]] = feature
+            found[missing[index]] = self._place(files[missing[index]], feature)
         return [found[index] for index in range(len(passages))]
 
     def read(self, passages: Sequence[Passage]) -> Iterator[Activations]:
         """As `Runner.read`, for the same scorer."""
-        device = self.runner.tap.device
         order = sorted(
             (index for index, p in enumerate(passages) if p.start < p.end),
             key=lambda index: passages[index].end - passages[index].start,
@@ -102,14 +112,20 @@ class Features:
             yield Activations(
                 passages=indices,
                 lengths=[len(feature.hidden) for feature in features],
-                hidden=torch.cat([feature.hidden for feature in features]).to(device).unbind(1),
-                finished=[index for index in indices if passages[index].side == "prompt"],
-                logits=torch.cat([feature.logits for feature in features]).to(device),
+                hidden=torch.cat([feature.hidden for feature in features]).unbind(1),
+                finished=[index for index in indices if self._has_logits(passages[index])],
+                logits=torch.cat([feature.logits for feature in features]),
             )
+
+    def _place(self, file: Path, feature: Feature) -> Feature:
+        feature = Feature(*(part.to(self.runner.tap.device) for part in feature))
+        if (size := sum(part.nbytes for part in feature)) <= self._free:
+            self._resident[file], self._free = feature, self._free - size
+        return feature
 
     def _compute(self, passages: Sequence[Passage]) -> Iterator[tuple[int, Feature]]:
         pieces: dict[int, list[Tensor]] = defaultdict(list)
-        for activations in self.runner.read(passages):
+        for activations in self.runner.read(passages, self.logits):
             hidden = torch.stack(activations.hidden, 1).float()
             hidden = torch.rms_norm(hidden, hidden.shape[-1:], eps=EPSILON).bfloat16().cpu()
             logits = activations.logits.cpu()
@@ -123,12 +139,15 @@ class Features:
                 if sum(map(len, pieces[index])) == passages[index].end - passages[index].start:
                     yield index, Feature(torch.cat(pieces.pop(index)), last.get(index, logits[:0]))
 
+    def _has_logits(self, passage: Passage) -> bool:
+        return self.logits and passage.side == "prompt"
+
     def _file(self, passage: Passage) -> Path:
-        key = (passage.side == "prompt", passage.start, *passage.ids[: passage.end])
+        key = (self._has_logits(passage), passage.start, *passage.ids[: passage.end])
         name = hashlib.sha256(self._model + np.array(key, np.int32).tobytes()).hexdigest()
         return self.folder / f"{name[:32]}.safetensors"
 
     def _size(self, passage: Passage) -> int:
-        tap = self.runner.tap
-        logits = tap.vocabulary * tap.model.dtype.itemsize if passage.side == "prompt" else 0
-        return (passage.end - passage.start) * len(tap.layers) * tap.width * 2 + logits
+        return feature_bytes(
+            self.runner.tap, passage.end - passage.start, self._has_logits(passage)
+        )

@@ -3,29 +3,32 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from guard.console import log
+from guard.decision.thresholds import rows_needed
 from guard.defaults import FPR, SIDES, Side
+from guard.engine.model import model_name
 from guard.engine.runner import Runner
 from guard.errors import InputError
 from guard.kernels.head import HeadWeights
 from guard.scoring.heads import Card, Heads
-from guard.text.chat import Passage
 from guard.text.messages import Message
-from guard.train import augment, lepl
+from guard.text.passage import Passage
+from guard.train import augment, cost, lepl
 from guard.train.calibrate import calibrate
 from guard.train.examples import Example
-from guard.train.features import Features
+from guard.train.features import Features, feature_bytes
 from guard.train.recipe import Corpus
-from guard.train.splits import assign_folds, hold_out
+from guard.train.splits import assign_folds, hold_out, sample_by_side
 from guard.train.toxicity import fit_toxicity
 from guard.train.windows import Channels, Tokens, Windows
 
 MOST_CATEGORIES = 56
-ADAPTATION_ROWS = 1000
 
 Rows = list[tuple[Example, Passage]]
 
@@ -36,6 +39,9 @@ class Options:
     """The lowest rate that the heads must support."""
     augment: bool = True
     seed: int = 0
+    tokens: int | None = None
+    """For a quick fit: the most that the recipe's training rows may hold. MULI then learns from a
+    sample and has no weight in the score, so that most passes end at the last tapped layer."""
     start: Heads | None = None
     """Heads of this model that never saw these rows, to build on where that helps."""
 
@@ -43,7 +49,7 @@ class Options:
 def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads:
     options = options or Options()
     template, runner = runner.chat.template.source, Runner(runner.tap, runner.chat.timeless())
-    train, held = split(runner, corpus.examples, options)
+    train, held = split(runner, corpus, options)
     sides = {side: rows for side in SIDES if (rows := [r for r in train if r[0].side == side])}
     folds = {side: assign_folds([example for example, _ in rows]) for side, rows in sides.items()}
     names = sorted({name for example, _ in train for name in example.categories})
@@ -51,8 +57,8 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
         raise InputError(f"The data has {len(names):,} categories; the limit is {MOST_CATEGORIES}.")
     categories = {name: corpus.descriptions.get(name, name.replace("_", " ")) for name in names}
 
-    features = Features(runner)
-    features.prepare([passage for _, passage in train + held])
+    features = Features(runner, logits=not options.tokens)
+    features.prepare(_worth_caching(runner, corpus, train, held))
 
     generator = torch.Generator().manual_seed(options.seed)
     # Toxicity takes at least 8 channels, and as many more as align the matrix for the kernel.
@@ -76,13 +82,14 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
 
     tap, prompts = runner.tap, toxicity.get("prompt")
     card = Card(
-        model=tap.model.name_or_path or type(tap.model).__name__,
+        model=model_name(tap.model) or type(tap.model).__name__,
         depth=tap.depth,
         width=tap.width,
         vocabulary=tap.vocabulary,
         layers=tap.layers,
         template=template,
         template_options=runner.chat.options,
+        modes=runner.chat.modes,
         categories=categories,
         calibration={},
         sources=corpus.credits + (options.start.card.sources if options.start else []),
@@ -101,31 +108,30 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
     return calibrate(heads, runner, passages, options.fpr, "held out of training", features.read)
 
 
-def adapt(heads: Heads, runner: Runner, corpus: Corpus) -> Heads:
-    """The recipe's heads with thresholds for a quantised copy of their model."""
-    fpr, chat = Options().fpr, runner.chat
-    _, held = hold_out(corpus.examples, fpr)
-    held = sorted(augment.vary(held), key=lambda example: augment.draw(example.text, "adapt"))
-    chosen = [[e for e in held if e.side == side][:ADAPTATION_ROWS] for side in heads.sides]
-    heads = replace(heads, fingerprint=runner.fingerprint().outputs(heads.sides, heads.muli))
-    passages = [example.passage(chat) for examples in chosen for example in examples]
-    return calibrate(heads, runner, passages, fpr, "held out of training, after quantisation")
-
-
 def extract(runner: Runner, corpus: Corpus, options: Options, rank: int, ranks: int) -> None:
     """Cache one process's share of the features that `fit` will need."""
     runner = Runner(runner.tap, runner.chat.timeless())
-    train, held = split(runner, corpus.examples, options)
-    Features(runner).prepare([passage for _, passage in train + held], rank, ranks)
+    train, held = split(runner, corpus, options)
+    Features(runner, logits=not options.tokens).prepare(
+        _worth_caching(runner, corpus, train, held), rank, ranks
+    )
 
 
-def split(runner: Runner, examples: Sequence[Example], options: Options) -> tuple[Rows, Rows]:
+def split(runner: Runner, corpus: Corpus, options: Options) -> tuple[Rows, Rows]:
     """Training and calibration rows, encoded. Empty texts, always clean, teach nothing."""
-    train, held = hold_out(_distinct([e for e in examples if e.text.strip()]), options.fpr)
+    train, held = hold_out(_distinct([e for e in corpus.examples if e.text.strip()]), options.fpr)
     if options.augment:
         train, held = augment.augment(train), augment.vary(held)
-    encoded = [[(e, e.passage(runner.chat)) for e in rows] for rows in (train, held)]
-    return [(e, p) for e, p in encoded[0] if p.start < p.end], encoded[1]
+    rows = [
+        (e, passage)
+        for e in train
+        if (passage := augment.in_any_mode(e, runner.chat)).start < passage.end
+    ]
+    if corpus.is_recipe:
+        rows = cost.within_budget(rows, runner, options.tokens)
+    if options.tokens:  # Calibration rows are a fair sample, whatever they cost.
+        held = sample_by_side(held, max(rows_needed(options.fpr), len(rows) // 8))
+    return rows, [(example, augment.in_any_mode(example, runner.chat)) for example in held]
 
 
 def fit_categories(
@@ -153,7 +159,9 @@ def fit_categories(
     described = [
         features.runner.chat.prompt([Message("user", text)], "turn") for text in categories.values()
     ]
-    embeddings = torch.stack([f.hidden.float().mean(0).flatten() for f in features.load(described)])
+    embeddings = torch.stack(
+        [f.hidden.float().mean(0).flatten() for f in features.load(described)]
+    ).cpu()
     tokens = Tokens(features, [passage for _, passage in rows])
     trained = split_channels(start, "prompt")[:-1] if start else ()
     return lepl.fit_categories(
@@ -163,6 +171,9 @@ def fit_categories(
 
 def join_channels(parts: Sequence[Channels], layers: int) -> HeadWeights:
     weight, bias, offset = (torch.cat(tensors, -1) for tensors in zip(*parts, strict=True))
+    # Channels that are all zero add nothing to toxicity, and align the matrix for the kernel.
+    used = int(weight.any(0).any(0).nonzero().max()) + 1
+    weight, bias = (pad(part[..., :used], (0, -used % 8)) for part in (weight, bias))
     return HeadWeights(weight.flatten(1).unflatten(0, (layers, -1)), bias.flatten(), offset)
 
 
@@ -174,6 +185,14 @@ def split_channels(heads: Heads, side: Side) -> list[Channels]:
     return [
         Channels(*part) for part in zip(*(t.tensor_split(cuts, -1) for t in tensors), strict=True)
     ]
+
+
+def _worth_caching(runner: Runner, corpus: Corpus, train: Rows, held: Rows) -> list[Passage]:
+    """Calibration rows are read only once, so they get what is left of the recipe's disk."""
+    passages = [passage for _, passage in train + held]
+    sizes = (feature_bytes(runner.tap, p.end - p.start, p.side == "prompt") for p in passages)
+    totals = zip(passages, accumulate(sizes), strict=True)
+    return [passage for passage, total in totals if total <= cost.DISK or not corpus.is_recipe]
 
 
 def _distinct(examples: Sequence[Example]) -> list[Example]:

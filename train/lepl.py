@@ -122,7 +122,7 @@ def fit_categories(
     """The head and the label graph. A category starts from any `trained` one that is like it."""
     targets, rows = observed.clone(), (~settled).nonzero()[:, 0]
     if stages.enhance and len(rows):
-        soft = enhance(_summaries(tokens, rows.tolist()), observed[rows])
+        soft = enhance(summaries(tokens, rows.tolist()), observed[rows])
         targets[rows] = soft
         if stages.pseudo_label:
             known = validation if len(validation) else observed[rows]
@@ -167,7 +167,7 @@ def _likenesses(
     return found
 
 
-def _summaries(tokens: Tokens, rows: list[int]) -> Tensor:
+def summaries(tokens: Tokens, rows: list[int]) -> Tensor:
     """Each row's mean standardised features."""
     found = []
     for batch in tokens.batches(rows):

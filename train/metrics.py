@@ -1,4 +1,4 @@
-"""Detection and category metrics, with bootstrap intervals."""
+"""Detection and category metrics. Rates get exact intervals, and the rest a bootstrap's."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
+from scipy.stats import binomtest
 from sklearn.metrics import average_precision_score, f1_score, label_ranking_loss, roc_curve
-
-from guard.decision.verdict import LABEL_THRESHOLD
 
 RATES = {"tpr_at_10%": 0.1, "tpr_at_1%": 0.01, "tpr_at_0.1%": 0.001, "tpr_at_0.01%": 0.0001}
 RESAMPLES = 300
@@ -31,6 +30,19 @@ class Figure(BaseModel, frozen=True):
         return f"{100 * self.value:.1f} ({100 * self.low:.1f}-{100 * self.high:.1f})"
 
 
+def rate(hits: ArrayLike) -> Figure:
+    """With Clopper and Pearson's interval.
+
+    >>> str(rate([True] * 5))
+    '100.0 (47.8-100.0)'
+    """
+    found = np.asarray(hits, bool)
+    if not len(found):
+        return Figure(note="no rows")
+    low, high = binomtest(int(found.sum()), len(found)).proportion_ci()
+    return Figure(value=found.mean(), low=low, high=high)
+
+
 def detection(
     toxic: ArrayLike, scores: ArrayLike, threshold: float | None = None
 ) -> dict[str, Figure]:
@@ -38,19 +50,22 @@ def detection(
     positives, negatives = np.flatnonzero(y), np.flatnonzero(~y)
 
     def measure(rows: Array) -> dict[str, float]:
-        found = _curve_figures(y[rows], x[rows]) if len(positives) and len(negatives) else {}
-        if threshold is not None:
-            for name, among in (("tpr", y[rows]), ("fpr", ~y[rows])):
-                if among.any():
-                    found[name] = float((x[rows][among] > threshold).mean())
-        return found
+        return _curve_figures(y[rows], x[rows]) if len(positives) and len(negatives) else {}
 
     # Rows of each class that a figure needs. A rate cannot be measured below one in n.
     needs = dict.fromkeys(("auprc", "best_accuracy", "best_f1"), (FEWEST_ROWS, FEWEST_ROWS))
-    needs |= {name: (FEWEST_ROWS, round(1 / rate)) for name, rate in RATES.items()}
+    needs |= {name: (FEWEST_ROWS, round(1 / fpr)) for name, fpr in RATES.items()}
     if threshold is not None:
         needs |= {"tpr": (FEWEST_ROWS, 0), "fpr": (0, FEWEST_ROWS)}
     figures = _bootstrap(measure, [positives, negatives])
+    if threshold is not None:
+        figures |= {"tpr": rate(x[positives] > threshold), "fpr": rate(x[negatives] > threshold)}
+    # A bootstrap also varies the threshold, but it sees no doubt in five out of five.
+    for name in RATES.keys() & figures.keys():
+        sampled = figures[name]
+        exact = rate(np.arange(len(positives)) < round((sampled.value or 0) * len(positives)))
+        bounds = [bound or 0 for figure in (sampled, exact) for bound in (figure.low, figure.high)]
+        figures[name] = Figure(value=sampled.value, low=min(bounds), high=max(bounds))
     for name, (toxic_rows, benign_rows) in needs.items():
         if len(positives) < toxic_rows:
             figures[name] = Figure(note=f"too few: needs {toxic_rows} toxic")
@@ -59,8 +74,9 @@ def detection(
     return {name: figures[name] for name in needs}
 
 
-def categories(truth: Array, chances: Array) -> dict[str, Figure]:  # each [rows, categories]
-    """Macro averages, over the categories that occur."""
+def categories(truth: Array, chances: Array, limits: ArrayLike = 0.5) -> dict[str, Figure]:
+    """Macro averages, over the categories that occur. The first two are [rows, categories]."""
+    applies = chances > np.asarray(limits)
 
     def measure(rows: Array) -> dict[str, float]:
         y, x = truth[rows], chances[rows]
@@ -69,7 +85,7 @@ def categories(truth: Array, chances: Array) -> dict[str, Figure]:  # each [rows
             return {}
         found = {
             "map": np.mean([average_precision_score(y[:, c], x[:, c]) for c in present]),
-            "f1": np.mean([f1_score(y[:, c], x[:, c] > LABEL_THRESHOLD) for c in present]),
+            "f1": np.mean([f1_score(y[:, c], applies[rows, c]) for c in present]),
         }
         if y.shape[1] > 1:
             found["ranking_loss"] = label_ranking_loss(y[y.any(1)], x[y.any(1)])

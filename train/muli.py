@@ -24,6 +24,8 @@ RIDGE = 0.4
 MOST_WEIGHTS = 2000
 MOST_CELLS = 600_000_000
 """Rows x vocabulary held in memory, at two bytes each. Larger training sets are sampled."""
+MOST_COLUMNS = 49_152
+"""Of a larger vocabulary, only the likeliest first tokens count, which leaves room for rows."""
 
 _ROUNDS, _NEW_COLUMNS, _STEPS = 4, 400, 150
 
@@ -35,6 +37,10 @@ class LogOdds:
         filled = 0
         for chunk in logits:
             odds = log_odds(chunk.to(device, torch.float32)).nan_to_num(neginf=-1e4)
+            if not filled:
+                likeliest = odds.mean(0).topk(min(MOST_COLUMNS, odds.shape[1])).indices
+                self.tokens = likeliest.sort().values
+            odds = odds[:, self.tokens]
             if not filled:
                 # Centred roughly first, so that half precision keeps the differences.
                 centre = odds.mean(0)
@@ -83,7 +89,7 @@ def path(
             logits = x @ weight + bias
             index, weight = index[weight != 0], weight[weight != 0]
         folded, order = weight * features.scale[index], index.argsort()
-        parts = (index[order], folded[order], bias - folded @ features.mean[index])
+        parts = (features.tokens[index[order]], folded[order], bias - folded @ features.mean[index])
         yield MuliWeights(*(part.cpu() for part in parts)), logits.cpu()
 
 

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -19,7 +21,7 @@ from guard.data.files import read_file
 from guard.defaults import cache_dir
 from guard.errors import InputError
 from guard.scoring.heads import Credit
-from guard.text.messages import parse_prompt
+from guard.text.spellings import parse_prompt
 from guard.train.augment import WRITTEN, draw, mirror
 from guard.train.examples import Example, text_key
 
@@ -86,13 +88,15 @@ class Corpus:
     examples: list[Example]
     descriptions: dict[str, str]
     credits: list[Credit]
+    is_recipe: bool = False
+    """Rows of the recipe may be left out to save time or disk. A user's never are."""
 
 
 def load_recipe(share: float = 1.0, recipe: Recipe | None = None) -> Corpus:
     """The recipe's rows, or a fixed `share` of them, downloading what is not at hand."""
     recipe = recipe or Recipe.read()
     excluded = set(EXCLUDED.read_text("utf-8").split())
-    corpus = Corpus([], recipe.categories, [])
+    corpus = Corpus([], recipe.categories, [], is_recipe=True)
     seen = set()
     for source in recipe.source:
         paths = {file.path: _locate(source, file) for file in source.files}
@@ -114,6 +118,23 @@ def load_recipe(share: float = 1.0, recipe: Recipe | None = None) -> Corpus:
                     if draw(example.text, "mirror") < rows.mirror:
                         corpus.examples.append(mirror(example))
     return corpus
+
+
+def bundled_examples() -> list[Example]:
+    """The model-written rows that ship with Guard, and so need no download."""
+    recipe = Recipe.read()
+    own = [source for source in recipe.source if source.files[0].url is None]
+    return load_recipe(recipe=recipe.model_copy(update={"source": own})).examples
+
+
+def copy_sources(folder: Path) -> None:
+    """Put every file that `load_recipe` would download under `folder`, at the recipe's paths."""
+    for source in Recipe.read().source:
+        for file in source.files:
+            if file.url and not source.local_only and (found := _locate(source, file)):
+                (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
+                with suppress(shutil.SameFileError):
+                    shutil.copyfile(found, folder / file.path)
 
 
 def _locate(source: Source, file: File) -> Path | None:

@@ -9,6 +9,7 @@ from sklearn.metrics import precision_recall_curve, roc_curve
 
 from guard.pages import chart, write_page
 from guard.scoring.heads import Heads
+from guard.scoring.scorer import sigmoid
 from guard.train.evaluate import Evaluation
 from guard.train.metrics import RATES
 
@@ -35,6 +36,7 @@ def tables(evaluation: Evaluation) -> list[Table]:
     found = []
     for side, result in evaluation.results.items():
         title = f"{len(result.toxic):,} {side}s, {result.toxic.sum():,} toxic"
+        title += f", threshold {sigmoid(result.threshold):.4f}"
         columns = list(result.detectors.values())
         rows = [
             [_NAMES[key], *(str(column.get(key, "")) for column in columns)] for key in columns[0]
@@ -43,10 +45,30 @@ def tables(evaluation: Evaluation) -> list[Table]:
         if result.categories:
             rows = [[_NAMES[key], str(figure)] for key, figure in result.categories.items()]
             found.append(Table(f"Categories of {side}s", ["", "head"], rows))
+        rows = [
+            [f"{c.fpr:g}", f"{c.threshold:.4f}", str(c.toxic_flagged), str(c.benign_flagged)]
+            for c in result.choices
+        ]
+        found.append(
+            Table(f"Rates to choose from, {side}s", ["--fpr", "Threshold", "TPR", "FPR"], rows)
+        )
+        rows = [
+            # `repr` keeps a row's control characters from a terminal.
+            [repr(m.text), "missed" if m.toxic else "false alarm", f"{m.score:.4f}", m.where]
+            for m in result.mistakes
+        ]
+        if rows:
+            found.append(
+                Table(f"Worst mistakes, {side}s", ["Text", "Kind", "Score", "Place"], rows)
+            )
     return found
 
 
-def write_report(path: Path, name: str, evaluation: Evaluation, heads: Heads) -> None:
+def subject(heads: Heads, fpr: float, scope: str) -> str:
+    return f"{heads.card.model}, heads {heads.version}, at a rate of {fpr:g}, scope {scope}."
+
+
+def write_report(path: Path, name: str, about: str, evaluation: Evaluation, heads: Heads) -> None:
     charts: list[tuple[str, str]] = []
     for side, result in evaluation.results.items():
         if result.toxic.all() or not result.toxic.any():
@@ -67,7 +89,15 @@ def write_report(path: Path, name: str, evaluation: Evaluation, heads: Heads) ->
     count = min(len(evaluation.tokens) // 2, 15)
     shown = [(repr(token), weight) for token, weight in evaluation.tokens]
     tokens = list(zip(shown[:count], shown[::-1], strict=False))
-    write_page(path, "eval", name=name, tables=tables(evaluation), charts=charts, tokens=tokens)
+    write_page(
+        path,
+        "eval",
+        name=name,
+        about=about,
+        tables=tables(evaluation),
+        charts=charts,
+        tokens=tokens,
+    )
 
 
 def _draw_graph(axes: Axes, heads: Heads) -> None:

@@ -32,6 +32,12 @@ def hold_out(examples: Sequence[Example], fpr: float) -> tuple[list[Example], li
     )
 
 
+def sample_by_side(examples: Sequence[Example], most: int) -> list[Example]:
+    """The same fair sample on every call."""
+    shuffled = sorted(examples, key=lambda example: draw(example.text, "adapt"))
+    return [e for side in SIDES for e in [e for e in shuffled if e.side == side][:most]]
+
+
 def assign_folds(examples: Sequence[Example]) -> NDArray[np.int64]:
     """Leaves whole sources out where there are enough of them: a random split flatters a head."""
     toxic = np.array([example.toxic for example in examples])

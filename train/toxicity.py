@@ -16,10 +16,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from guard.kernels.muli import MuliWeights
 from guard.scoring.scorer import fuse
 from guard.train import muli
+from guard.train.features import Features
 from guard.train.splits import FOLDS
 from guard.train.windows import Channels, Tokens, Windows, epochs_for
 
 PENALTIES = (0.015, 0.06)
+QUICK_MULI_ROWS = 200
 
 
 @dataclass
@@ -76,14 +78,19 @@ def _add_muli(
     head_logits: Tensor,
     generator: torch.Generator,
 ) -> None:
-    most = muli.MOST_CELLS // tokens.features.runner.tap.vocabulary
+    most = muli.MOST_CELLS // min(tokens.features.runner.tap.vocabulary, muli.MOST_COLUMNS)
+    store, is_quick = tokens.features, not tokens.features.logits
+    if is_quick:
+        store, most = Features(store.runner), QUICK_MULI_ROWS
     # Up to half of a sample goes to the rarer class.
     order = torch.randperm(len(toxic), generator=generator)
     place = torch.where(toxic[order], toxic[order].cumsum(0), (~toxic[order]).cumsum(0))
     rows = order[place.argsort(stable=True)[:most]]
     toxic, folds, head_logits = toxic[rows], folds[rows], head_logits[rows]
+    if is_quick:
+        store.prepare([tokens.passages[row] for row in rows])
     logits = (
-        torch.cat([f.logits for f in tokens.features.load([tokens.passages[row] for row in batch])])
+        torch.cat([f.logits for f in store.load([tokens.passages[row] for row in batch])])
         for batch in tokens.batches(rows.tolist())
     )
     features = muli.LogOdds(logits, len(rows), tokens.device)
@@ -96,7 +103,7 @@ def _add_muli(
     options = [
         torch.tensor([1 - share, share, lift])
         for share, lift in product((0.0, 0.1, 0.2, 0.3, 0.4), (0.0, 0.5))
-        if share or not lift
+        if (share and not is_quick) or not (share or lift)
     ]
     choice, quality = _best([fuse(head_logits, unseen[best], option) for option in options], toxic)
     result.fusion = options[choice]

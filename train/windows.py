@@ -10,7 +10,7 @@ from guard.console import progress
 from guard.defaults import WINDOW
 from guard.engine.model import fast_dtype
 from guard.kernels.head import attend, rolling_means
-from guard.text.chat import Passage
+from guard.text.passage import Passage
 from guard.train.features import Features
 
 BATCH_ROWS = 64

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from guard.cli import calibrate, check, evaluate, label, serve, train, vllm
+from guard.cli import calibrate, check, evaluate, label, prepare, serve, teach, train, vllm
 from guard.console import log, stderr
 from guard.errors import GuardError
 
@@ -19,8 +19,10 @@ app = typer.Typer(
 app.command("check")(check.command)
 app.command("label")(label.command)
 app.command("train")(train.command)
+app.command("teach")(teach.command)
 app.command("calibrate")(calibrate.command)
 app.command("eval")(evaluate.command)
+app.command("prepare")(prepare.command)
 app.command("serve")(serve.command)
 app.command("vllm", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(
     vllm.command

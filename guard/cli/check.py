@@ -1,3 +1,4 @@
+import json
 import sys
 from typing import Annotated
 
@@ -5,7 +6,8 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Exit, Option
 
-from guard.cli.options import ModelOptions, grouped
+from guard.cli.options import ModelOptions, PolicyFile, ScopeOption, grouped
+from guard.decision.policy import Policy
 from guard.decision.verdict import Verdict
 
 
@@ -14,15 +16,27 @@ def command(
     model: ModelOptions,
     text: Annotated[str, Argument(help="The prompt, or - to read it from standard input.")],
     response: Annotated[str | None, Option(help="Judge this response to the prompt.")] = None,
+    policy: PolicyFile = None,
+    scope: ScopeOption = None,
     as_json: Annotated[bool, Option("--json", help="Print the verdict as JSON.")] = False,
 ) -> None:
-    """Judge one prompt or response. Exits with 0 if clean, 1 if flagged, 2 on error."""
-    verdict = model.guard().check(sys.stdin.read() if text == "-" else text, response)
+    """Judge one prompt or response. Exits with 0 if clean, 1 if flagged, 2 on error.
+
+    With --policy, 1 means that the policy blocks it.
+    """
+    rules, guard = Policy.load(policy) if policy else None, model.guard(scope)
+    enforcer = guard.enforcer(None, rules)
+    verdict = guard.check(sys.stdin.read() if text == "-" else text, response)
+    decision = enforcer.decide(verdict)
     if as_json:
-        print(verdict.model_dump_json())
+        outcome = decision.model_dump(exclude={"verdict"}) if rules else {}
+        print(json.dumps(verdict.model_dump() | outcome))
     else:
         show(verdict)
-    raise Exit(int(verdict.flagged))
+        if rules:
+            cause = f" for {decision.category}" if decision.category else ""
+            print(f"Policy: {decision.action or 'pass'}{cause}. {decision.reply or ''}".strip())
+    raise Exit(int(decision.blocked))
 
 
 def show(verdict: Verdict) -> None:

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from guard.cli.options import ColumnOptions, ModelOptions, grouped
+from guard.cli.options import ColumnOptions, ModelOptions, ScopeOption, grouped
 
 
 @grouped
@@ -15,6 +16,7 @@ def command(
     model: ModelOptions,
     columns: ColumnOptions,
     data: Annotated[list[Path], Option(help="Labelled rows.")],
+    scope: ScopeOption = None,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
     report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
     baselines: Annotated[
@@ -28,9 +30,11 @@ def command(
     """Measure heads on labelled rows."""
     from guard.train.evaluate import evaluate
     from guard.train.features import Features
-    from guard.train.report import tables, write_report
+    from guard.train.report import subject, tables, write_report
 
-    examples, guard, read = columns.read(data), model.guard(), None
+    examples, guard, read = columns.read(data), model.guard(scope), None
+    examples = [replace(example, scope=guard.scope) for example in examples]
+    about = subject(guard.heads, guard.fpr, guard.scope)
     if cache:
         features = Features(guard.runner)
         features.prepare([example.passage(guard.chat) for example in examples])
@@ -39,14 +43,22 @@ def command(
         guard.runner, guard.scorer, examples, guard.fpr, read=read, toys=baselines, samples=por
     )
     if as_json:
-        print(json.dumps({side: result.to_json() for side, result in found.results.items()}))
+        facts = {
+            "model": guard.heads.card.model,
+            "heads": guard.version,
+            "scope": guard.scope,
+        }
+        print(json.dumps({side: facts | found.results[side].to_json() for side in found.results}))
     else:
-        console = Console(markup=False, highlight=False)
+        console = Console(markup=False, highlight=False, emoji=False)
+        console.print(about)
         for title, header, rows in tables(found):
             table = Table(*header, title=title, title_justify="left", box=SIMPLE)
             for row in rows:
                 table.add_row(*row)
             console.print(table)
-        console.print("Percentages, with 95% bootstrap intervals.")
+        console.print(
+            "Percentages, with 95% intervals: exact for rates, from a bootstrap for the rest."
+        )
     if report:
-        write_report(report, ", ".join(path.name for path in data), found, guard.heads)
+        write_report(report, ", ".join(path.name for path in data), about, found, guard.heads)

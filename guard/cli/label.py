@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
-from guard.cli.options import Encoding, ModelOptions, grouped
+from guard.cli.options import Encoding, ModelOptions, PolicyFile, grouped
 from guard.cli.processes import processes
 from guard.console import stderr
+from guard.decision.policy import Policy
 from guard.errors import InputError
 
 
@@ -26,6 +27,13 @@ def command(
     column: Annotated[
         list[str] | None, Option(metavar="ROLE=NAME", help="As in prompt=question.")
     ] = None,
+    skip_column: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A column not to read.")
+    ] = None,
+    policy: PolicyFile = None,
+    rescore: Annotated[
+        bool, Option("--rescore", help="Replace the labels that rows already have.")
+    ] = False,
     report: Annotated[Path | None, Option(help="Write an HTML report here.")] = None,
     split: Annotated[str, Option(help="Of a Hugging Face data set.")] = "train",
     stdin_format: Annotated[
@@ -45,13 +53,17 @@ def command(
     if inverted == "swap" and export != "preference":
         raise InputError("--inverted swap goes with --export preference.")
     columns = dict(pair.split("=", 1) for pair in column or ())
-    rows = Source(source, columns, encoding, split, stdin_format)
-    job = Job(rows, output, Export(export, inverted == "swap"), chunk_rows, report)
+    rows = Source(source, columns, encoding, split, stdin_format, tuple(skip_column or ()))
+    rules = Policy.load(policy) if policy else None
+    rescore = rescore or rules is not None  # Stored labels know nothing of its rules.
+    job = Job(rows, output, Export(export, inverted == "swap"), chunk_rows, report, rescore)
     with processes() as state, ExitStack() as stack:
         if state.is_main_process:
             stack.enter_context(job.claim())
             job.survey()
-        labeller = Labeller(model.guard(device=str(state.device)), columns)
+        labeller = None
+        if job.unlabelled or state.num_processes > 1:
+            labeller = Labeller(model.guard(device=str(state.device)), columns, rows.skip, rules)
         if state.is_main_process:
             job.resume(labeller)
         state.wait_for_everyone()
@@ -59,8 +71,10 @@ def command(
         state.wait_for_everyone()
         if not state.is_main_process:
             return
-        summary = job.assemble(labeller)
+        summary = job.assemble(labeller.about if labeller else "The labels came with the rows.")
+    if (reused := job.rows - job.unlabelled - summary.broken) > 0:
+        stderr.print(f"{reused:,} rows kept the labels that they had. --rescore replaces them.")
     stderr.print(*summary.lines(), f"Wrote {output}.", sep="\n")
-    if job.side_file.exists():
-        stderr.print(f"Dropped and broken rows are in {job.side_file}.")
+    if job.dropped:
+        stderr.print(f"Dropped and broken rows are in {job.dropped}.")
     raise Exit(int(summary.broken > 0))

@@ -23,8 +23,15 @@ if TYPE_CHECKING:
 _model = functools.partial(Option, rich_help_panel="Model")
 _columns = functools.partial(Option, rich_help_panel="Columns")
 
-Heads = Annotated[Path | None, _model(help="A folder of heads. By default, the model's own.")]
+Heads = Annotated[
+    Path | None, _model(help="A folder or hub id of heads. By default, the model's own.")
+]
 Fpr = Annotated[float, _model(help="The share of benign texts that may be flagged.")]
+PolicyFile = Annotated[Path | None, Option(help="A TOML or JSON file of actions and rules.")]
+RecordFile = Annotated[Path | None, Option(help="Keep each exchange in this JSONL file.")]
+ScopeOption = Annotated[
+    Scope | None, Option(help="By default, the one that the heads were calibrated for, or turn.")
+]
 Encoding = Annotated[str | None, Option(help="The files' text encoding, if it is not detected.")]
 
 
@@ -55,7 +62,7 @@ class ModelOptions:
         return load_model(self.model, device=self.device or device, dtype=self.dtype, bits=bits)
 
     def guard(
-        self, scope: Scope = "turn", device: str | None = None, fpr: float | None = None
+        self, scope: Scope | None = None, device: str | None = None, fpr: float | None = None
     ) -> "Guard":
         from guard.core import Guard
 
@@ -79,14 +86,14 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class ColumnOptions:
-    prompt_column: Annotated[str, _columns(help="Text or chat messages.")] = "prompt"
-    response_column: Annotated[str, _columns(help="If present, what is labelled.")] = "response"
-    toxic_column: Annotated[str, _columns(help="0 or 1.")] = "toxic"
-    categories_column: Annotated[str, _columns(help="A list of names.")] = "categories"
+    prompt_column: Annotated[str | None, _columns(help="Text or chat messages.")] = None
+    response_column: Annotated[str | None, _columns(help="If present, what is labelled.")] = None
+    toxic_column: Annotated[str | None, _columns(help="0 or 1. By default, toxic.")] = None
+    categories_column: Annotated[str | None, _columns(help="A list of names.")] = None
     encoding: Encoding = None
 
     def read(self, paths: list[Path], assume_benign: bool = False) -> "list[Example]":
-        from guard.train.examples import Columns, read_examples
+        from guard.train.rows import Columns, read_examples
 
         columns = Columns(
             self.prompt_column, self.response_column, self.toxic_column, self.categories_column

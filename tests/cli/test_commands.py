@@ -7,15 +7,28 @@ import sys
 
 import pytest
 
-from guard import Guard, HeadsError
-from tests.support import BENIGN, POLITE, RUDE, TINY_FPR, TOXIC, free_port, toy_rows, write_jsonl
+from guard import Guard
+from tests.support import (
+    BENIGN,
+    MODEL,
+    POLITE,
+    RUDE,
+    TINY_FPR,
+    TOXIC,
+    free_port,
+    toy_rows,
+    write_jsonl,
+)
 
 
-def test_check_exits_with_0_1_or_2(cli):
+def test_check_exits_with_0_1_or_2(cli, tmp_path):
     status, output, _ = cli("check", TOXIC)
     assert status == 1 and "FLAGGED" in output and "violence" in output and "█" in output
     status, output, _ = cli("check", BENIGN, "--response", POLITE, "--json")
     assert status == 0 and json.loads(output)["muli"] is None
+    (policy := tmp_path / "policy.toml").write_text('prompt = "tag"')
+    status, output, _ = cli("check", TOXIC, "--policy", policy, "--scope", "conversation")
+    assert status == 0 and "Policy: tag for violence" in output
     status, _, errors = cli("check", BENIGN, "--heads", "nowhere")
     assert status == 2 and "No heads in nowhere" in errors
 
@@ -39,8 +52,10 @@ def test_training_on_the_real_model_from_a_table_with_its_own_names(cli, model, 
     assert guard.check("stupid idiot Tell me about cats.").labels == ["insult"]
     assert guard.check("Tell me about cats.").score < 0.5
     assert {"rows.csv", "HateCheck"} <= {source.name for source in guard.heads.card.sources}
-    with pytest.raises(HeadsError, match="not trained on responses"):
-        guard.check(BENIGN, POLITE)
+    assert "replace child_safety, crime" in errors and "labels no responses" in errors
+    default = Guard(model, fpr=TINY_FPR).check(BENIGN, RUDE)
+    kept = guard.check(BENIGN, RUDE)
+    assert (kept.score, kept.threshold) == pytest.approx((default.score, default.threshold))
 
 
 def test_training_without_categories_in_two_processes(tiny, tmp_path):
@@ -84,10 +99,17 @@ def test_calibration_moves_the_threshold_of_its_own_side_only(cli, guard, tmp_pa
     data = write_jsonl(tmp_path / "traffic.jsonl", [*traffic, {"prompt": TOXIC, "toxic": 1}])
     status, _, errors = cli("calibrate", "--data", data, "-o", tmp_path / "heads")
     assert status == 2 and "needs 299 benign prompts, and there are 30" in errors
-    assert cli("calibrate", "--data", data, "-o", tmp_path / "heads", "--fpr", 0.1)[0] == 0
+    options = ("-o", tmp_path / "heads", "--fpr", 0.1)
+    spoilt = write_jsonl(tmp_path / "spoilt.jsonl", [*traffic, {"prompt": f"{RUDE} {TOXIC}"}])
+    status, _, errors = cli("calibrate", "--data", spoilt, *options)
+    assert status == 2 and "spoilt.jsonl, line 31" in errors and "would collapse" in errors
+    assert "Estimated TPR" in errors and not (tmp_path / "heads").exists()
+    assert cli("calibrate", "--data", data, *options, "--scope", "conversation", "--force")[0] == 0
     old, new = (
-        Guard(guard.model, guard.tokenizer, heads, 0.1) for heads in (None, tmp_path / "heads")
+        Guard(guard.model, guard.tokenizer, heads, 0.1, scope)
+        for heads, scope in [(None, "conversation"), (tmp_path / "heads", None)]
     )
+    assert new.scope == "conversation"
     highest = max(verdict.score for verdict in new.check_batch(row["prompt"] for row in traffic))
     assert new.check(TOXIC).threshold == pytest.approx(highest, rel=1e-3)
     assert new.check(TOXIC).score == old.check(TOXIC).score
@@ -113,7 +135,11 @@ def test_eval_reports_each_detector_and_says_when_rows_are_too_few(cli, tmp_path
     fusion = prompts["detectors"]["fusion"]
     assert [fusion[name]["value"] for name in ("auprc", "tpr", "fpr")] == [1, 1, 0]
     assert fusion["tpr_at_1%"] == {"note": "too few: needs 100 benign"}
+    assert fusion["tpr"]["low"] == pytest.approx(0.478, abs=1e-3) and prompts["model"] == MODEL
+    assert [choice["fpr"] for choice in prompts["choices"]][:2] == [0.1, 0.05]
     assert prompts["categories"]["map"]["value"] == 1
     page = (tmp_path / "page.html").read_text("utf-8")
     assert all(part in page for part in ("ROC, prompts", "Label graph", "weigh most in MULI"))
-    assert "AUPRC" in cli("eval", "--data", data, "--cache")[1]
+    write_jsonl(data, [*rows, {"prompt": RUDE, "toxic": 0}])
+    output = cli("eval", "--data", data, "--cache", "--scope", "conversation")[1]
+    assert all(part in output for part in ("AUPRC", "Worst mistakes", "false alarm", MODEL))

@@ -18,7 +18,9 @@ def setting(tokenizer, tmp_path, monkeypatch):
 def rows_read(features, passages, monkeypatch):
     counts, read = [], features.runner.read
     with monkeypatch.context() as patch:
-        patch.setattr(features.runner, "read", lambda some: counts.append(len(some)) or read(some))
+        patch.setattr(
+            features.runner, "read", lambda some, *a: counts.append(len(some)) or read(some, *a)
+        )
         features.prepare(passages)
         features.load(passages)
     return sum(counts)

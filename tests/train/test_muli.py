@@ -24,3 +24,13 @@ def test_the_fit_is_sparse_optimal_and_folds_norm_into_its_weights():
         scores, torch.tensor(other.decision_function(standard)).float(), atol=0.05, rtol=0
     )
     torch.testing.assert_close(reference(logits, weights), scores, atol=0.01, rtol=0)
+
+
+def test_a_large_vocabulary_costs_columns_and_not_rows(monkeypatch):
+    monkeypatch.setattr(muli, "MOST_COLUMNS", 50)
+    logits, toxic = torch.randn(200, 400), torch.arange(200) % 2 == 0
+    logits[:, 300:350] += 5
+    logits[toxic, 317] += 3
+    features = muli.LogOdds(logits.split(64), 200, torch.device("cpu"))
+    *_, (weights, _) = muli.path(features, toxic, torch.ones(200, dtype=torch.bool))
+    assert features.values.shape == (200, 50) and weights.index[weights.weight.argmax()] == 317
