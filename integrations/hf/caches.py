@@ -43,7 +43,9 @@ def wants_whole_pass(cache: Any, spare: Any) -> bool:
 
 def is_full(cache: Any) -> bool:
     length = int(cache.get_seq_length())
-    limits = (layer.get_max_length() for layer in cache.layers if not layer.is_sliding)
+    # Recurrent layers and sliding windows never fill.
+    layers = (layer for layer in cache.layers if not getattr(layer, "is_sliding", True))
+    limits = (layer.get_max_length() for layer in layers)
     return any(0 <= limit <= length for limit in limits)
 
 

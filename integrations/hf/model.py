@@ -1,10 +1,13 @@
 """`GuardedModel`: `generate`, `chat` and `stream`, judged in the model's own pass."""
 
+import os
 import queue
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from contextvars import copy_context
+from functools import partial
+from typing import Any, Literal, Self
 
 import torch
 from pydantic import BaseModel
@@ -13,15 +16,25 @@ from transformers import StoppingCriteriaList
 
 from guard.core import Guard
 from guard.decision.policy import Action, Policy
-from guard.decision.verdict import Verdict
+from guard.decision.verdict import Decision, Verdict
 from guard.engine.threads import release_cores
 from guard.errors import InputError
-from guard.integrations.hf.generation import Generation
-from guard.text.chat import Passage
-from guard.text.messages import Prompt
+from guard.integrations.hf import overrides
+from guard.integrations.hf.generation import Generation, Row
+from guard.text.messages import Message
+from guard.text.passage import Passage
+from guard.text.spellings import Prompt, parse_prompt
 
 MAX_NEW_TOKENS = 256
-_UNGUARDED = ("generate", "continuous_batching", "forward")
+# Facts about the model, and methods that return the model itself. All else stays out of reach.
+_READABLE = frozenset(
+    "can_generate config device dtype generation_config hf_device_map input_modalities "
+    "main_input_name name_or_path num_parameters get_memory_footprint output_modalities "
+    "save_pretrained training".split()
+)
+_CHAINED = frozenset(
+    "bfloat16 cpu cuda double eval float half requires_grad_ to train type".split()
+)
 
 
 class Reply(BaseModel, frozen=True):
@@ -33,40 +46,61 @@ class Reply(BaseModel, frozen=True):
     """None if the prompt was blocked."""
     prompt_tokens: int
     completion_tokens: int
+    decisions: list[Decision]
+    """What the policy made of each verdict."""
+    id: str | None = None
+    """Of the exchange's row in the record."""
+
+
+class Refusal(str):
+    """The last piece of a stream that was blocked."""
 
 
 class GuardedModel:
     """The guard's model, with every way of generating either guarded or closed."""
 
     def __init__(
-        self, guard: Guard, action: Action | None = None, policy: Policy | None = None
+        self,
+        guard: Guard,
+        action: Action | None = None,
+        policy: Policy | None = None,
+        record: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.guard = guard
-        self.policy = Policy.of(action, policy, guard.categories)
+        overrides.check_signatures()
         guard.threshold("prompt")
         guard.threshold("response")
+        self.guard, self._enforcer = guard, guard.enforcer(action, policy)
+        self.policy, self._recorder = self._enforcer.policy, guard.recorder(record)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """As `model.generate`. Every token that is not padding is judged.
 
         With `return_dict_in_generate`, the result has `prompt_verdicts` and `response_verdicts`.
         """
-        return Generation(self.guard, self.policy).run(*args, **kwargs)
+        generation = Generation(self.guard, self._enforcer)
+        try:
+            return generation.run(*args, **kwargs)
+        finally:
+            for row in generation.rows if self._recorder else ():
+                self._record([Message("user", self.guard.chat.codec.decode(row.prompt.ids))], row)
 
     def chat(self, prompt: Prompt, **options: Any) -> Reply:
-        """One reply, judged at the guard's scope. `options` are those of `generate`."""
-        return self._reply(self._encode(prompt, options), options)
+        """One reply, judged at the guard's scope. `options` are `tools` and `generate`'s."""
+        return self._reply(*self._encode(prompt, options), options)
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[str, None, Reply]:
         """As `chat`, piece by piece. Closing the generator stops the model."""
         if "streamer" in options:
             raise InputError("stream() is its own streamer. Pass yours to chat() or generate().")
-        return self._stream(self._encode(prompt, options), options)
+        return self._stream(*self._encode(prompt, options), options)
 
-    def _encode(self, prompt: Prompt, options: dict[str, Any]) -> Passage:
+    def _encode(self, prompt: Prompt, options: dict[str, Any]) -> tuple[list[Message], Passage]:
         if options.get("num_return_sequences", 1) != 1:
             raise InputError("chat() and stream() give one reply. Use generate() for several.")
-        passage, context = self.guard.encode(prompt), self.guard.runner.tap.context
+        messages, chat, context = parse_prompt(prompt), self.guard.chat, self.guard.tap.context
+        if tools := options.pop("tools", None):
+            chat = chat.with_options({"tools": list(tools)})
+        passage = chat.prompt(messages, self.guard.scope)
         if len(passage.ids) >= context:
             raise InputError(
                 f"The prompt has {len(passage.ids):,} tokens; the model's context is {context:,}."
@@ -75,37 +109,52 @@ class GuardedModel:
             options["max_new_tokens"] = min(MAX_NEW_TOKENS, context - len(passage.ids))
         if options.get("stop_strings"):
             options.setdefault("tokenizer", self.guard.tokenizer)
-        return passage
+        return messages, passage
 
-    def _reply(self, passage: Passage, options: dict[str, Any]) -> Reply:
-        ids = torch.tensor([passage.ids], device=self.guard.runner.tap.device)
-        generation = Generation(self.guard, self.policy, passage)
-        generation.run(ids, attention_mask=torch.ones_like(ids), **options)
-        (tokens,), (blocked,) = generation.responses, generation.blocked
+    def _reply(self, messages: list[Message], passage: Passage, options: dict[str, Any]) -> Reply:
+        self.guard.refresh()
+        ids = torch.tensor([passage.ids], device=self.guard.tap.device)
+        generation = Generation(self.guard, self._enforcer, passage)
+        generation.streams_refusals = not isinstance(options.get("streamer"), _Pipe)
+        try:
+            generation.run(ids, attention_mask=torch.ones_like(ids), **options)
+        finally:
+            names = [self._record(messages, row) for row in generation.rows]
+        (row,) = generation.rows
+        outcome, (prompt_verdict, response_verdict) = row.outcome, row.verdicts
+        reason: Literal["stop", "length"] = (
+            "length" if len(row.tokens) >= generation.room else "stop"
+        )
         return Reply(
-            text=self.policy.refusal if blocked else self.guard.chat.decode(tokens),
-            blocked=blocked,
-            finish_reason=(
-                "content_filter"
-                if blocked
-                else "length"
-                if len(tokens) >= generation.room
-                else "stop"
-            ),
-            prompt_verdict=generation.prompt_verdicts[0],
-            response_verdict=generation.response_verdicts[0],
+            text=self.guard.chat.codec.decode(row.tokens)
+            if outcome.reply is None
+            else outcome.reply,
+            blocked=outcome.blocked,
+            finish_reason="content_filter" if outcome.blocked else reason,
+            prompt_verdict=prompt_verdict,
+            response_verdict=response_verdict,
             prompt_tokens=len(passage.ids),
-            completion_tokens=len(tokens),
+            completion_tokens=len(row.tokens),
+            decisions=row.decisions,
+            id=names[0],
         )
 
-    def _stream(self, passage: Passage, options: dict[str, Any]) -> Generator[str, None, Reply]:
+    def _record(self, messages: list[Message], row: Row) -> str | None:
+        if self._recorder is None:
+            return None
+        reply = Message("assistant", self.guard.chat.codec.decode(row.tokens))
+        return self._recorder.write(messages, reply if row.decisions[1:] else None, row.decisions)
+
+    def _stream(
+        self, messages: list[Message], passage: Passage, options: dict[str, Any]
+    ) -> Generator[str, None, Reply]:
         pipe = _Pipe()
         criteria = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), pipe])
         options |= {"streamer": pipe, "stopping_criteria": criteria}
-        decode, sent = self.guard.chat.decoder(), ""
+        decode, sent = self.guard.chat.codec.decoder(), ""
         release_cores()
         with ThreadPoolExecutor(1, "guard-stream") as worker:
-            future = worker.submit(self._reply, passage, options)
+            future = worker.submit(copy_context().run, self._reply, messages, passage, options)
             future.add_done_callback(lambda _: pipe.tokens.put(None))
             try:
                 for token in iter(pipe.tokens.get, None):
@@ -115,7 +164,9 @@ class GuardedModel:
             finally:
                 pipe.abandoned.set()
         reply = future.result()
-        if reply.text.startswith(sent) and reply.text != sent:  # A character cut in half.
+        if reply.blocked:
+            yield Refusal(reply.text)
+        elif reply.text.startswith(sent) and reply.text != sent:  # A character cut in half.
             yield reply.text.removeprefix(sent)
         return reply
 
@@ -126,13 +177,17 @@ class GuardedModel:
         return type(self.guard.model)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "guard" or (name != "can_generate" and any(word in name for word in _UNGUARDED)):
-            raise AttributeError(f"GuardedModel has no {name!r}: it would run unguarded.")
-        if name in ("to", "eval", "cuda", "cpu"):
-            return lambda *args, **kwargs: (getattr(self.guard.model, name)(*args, **kwargs), self)[
-                1
-            ]
-        return getattr(self.guard.model, name)
+        if name in _READABLE:
+            return getattr(self.guard.model, name)
+        if name in _CHAINED:
+            return partial(self._chained, getattr(self.guard.model, name))
+        raise AttributeError(
+            f"GuardedModel has no {name!r}, lest it run unguarded. The bare model is guard.model."
+        )
+
+    def _chained(self, method: Callable[..., object], *args: Any, **kwargs: Any) -> Self:
+        method(*args, **kwargs)
+        return self
 
 
 class _Pipe:

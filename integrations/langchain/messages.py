@@ -1,89 +1,74 @@
 """Between LangChain's messages and Guard's."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from langchain_core.messages import (
-    AIMessage,
-    BaseMessage,
-    ChatMessage,
-    FunctionMessage,
-    HumanMessage,
-    SystemMessage,
-    ToolMessage,
-    convert_to_messages,
-)
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables.config import ensure_config, var_child_runnable_config
 
-from guard.decision.policy import Policy
-from guard.decision.verdict import Verdict
+from guard.decision.verdict import Decision
 from guard.errors import InputError
-from guard.text.messages import Message, parse_prompt
+from guard.text.messages import Message, strings
+from guard.text.spellings import parse_prompt, parse_response
+from guard.text.values import plain_data
 
 M = TypeVar("M", bound=BaseMessage)
 
-_ROLES = (
-    (HumanMessage, "user"),
-    (AIMessage, "assistant"),
-    (SystemMessage, "system"),
-    (ToolMessage | FunctionMessage, "tool"),
-)
-_MEDIA = ("image", "audio", "video", "file")
-
 
 def conversation(value: object) -> list[Message]:
-    """From a string, a message, a list of messages or a prompt value."""
+    """From a string, a message, a list of messages, a prompt value, or a chain's dict."""
     if isinstance(value, PromptValue):
         value = value.to_messages()
     if isinstance(value, BaseMessage):
         value = [value]
+    if isinstance(value, dict):
+        value = text_in(value)
     if not isinstance(value, list | tuple):
         return parse_prompt(value)
     try:
-        messages = convert_to_messages(value)
+        return parse_prompt(convert_to_messages(value))
+    except InputError:
+        raise
     except (ValueError, NotImplementedError):
         raise InputError("An item of the list is not a chat message with a known role.") from None
-    parsed = parse_prompt([{"role": _role(m), "content": text_of(m)} for m in messages])
-    return [
-        ours._replace(calls_tools=bool(isinstance(theirs, AIMessage) and theirs.tool_calls))
-        for ours, theirs in zip(parsed, messages, strict=True)
-    ]
 
 
-def text_of(message: BaseMessage) -> str:
-    """All that a reader or a tool gets from a message: text, reasoning and tool calls."""
-    texts = []
-    for block in message.content_blocks:
-        fields: dict[str, Any] = dict(block)
-        if block["type"] in _MEDIA:
-            raise InputError(
-                f"A message has a part of type {block['type']!r}. Guard reads text only."
-            )
-        if block["type"] in ("text", "reasoning"):
-            texts.append(fields.get(block["type"]) or "")
-        else:
-            shown = {k: v for k, v in fields.items() if k not in ("type", "id", "index")}
-            texts.append(json.dumps(shown, ensure_ascii=False, default=str))
-    return "\n".join(texts)
+def reply_of(value: object) -> Message:
+    """From a message, a string, or what an output parser made of one."""
+    return parse_response(value if isinstance(value, str | BaseMessage) else text_in(value))
 
 
-def metadata(blocked: bool = False, **verdicts: Verdict | None) -> dict[str, Any]:
-    """For `response_metadata`. The keywords are `prompt` and `response`."""
-    found = {side: verdict.model_dump() for side, verdict in verdicts.items() if verdict}
+def with_artifact(message: BaseMessage) -> Message:
+    """No model reads a tool's artifact, but the caller gets it."""
+    (parsed,) = conversation(message)
+    artifact = plain_data(getattr(message, "artifact", None), "The tool's artifact")
+    return parse_prompt([replace(parsed, fields={**parsed.fields, "artifact": artifact})])[0]
+
+
+def text_in(value: object) -> str:
+    return "\n".join(strings(plain_data(value, "The value")))
+
+
+def metadata(*decisions: Decision) -> dict[str, Any]:
+    """For `response_metadata`."""
+    found: dict[str, Any] = {d.verdict.side: d.verdict.model_dump() for d in decisions}
+    if causes := [decision for decision in decisions if decision.action]:
+        found |= {"action": causes[-1].action, "category": causes[-1].category}
+    blocked = any(decision.blocked for decision in decisions)
     return {"guard": found} | ({"finish_reason": "content_filter"} if blocked else {})
 
 
-def tagged(message: M, **verdicts: Verdict | None) -> M:
-    earlier = message.response_metadata.get("guard", {})
-    added = {"guard": earlier | metadata(False, **verdicts)["guard"]}
+def tagged(message: M, facts: dict[str, Any]) -> M:
+    """`facts` are `metadata`'s. What the message has under `guard` already is kept."""
+    added = facts | {"guard": message.response_metadata.get("guard", {}) | facts["guard"]}
     return message.model_copy(update={"response_metadata": message.response_metadata | added})
 
 
-def refusal(policy: Policy, **verdicts: Verdict | None) -> AIMessage:
-    return AIMessage(policy.refusal, response_metadata=metadata(True, **verdicts))
+def refusal(decision: Decision) -> AIMessage:
+    return AIMessage(decision.reply or "", response_metadata=metadata(decision))
 
 
 @contextmanager
@@ -94,9 +79,3 @@ def unobserved(hide: bool) -> Iterator[None]:
         yield
     finally:
         var_child_runnable_config.reset(token)
-
-
-def _role(message: BaseMessage) -> str:
-    if isinstance(message, ChatMessage):
-        return message.role
-    return next((role for kind, role in _ROLES if isinstance(message, kind)), message.type)

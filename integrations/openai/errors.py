@@ -1,16 +1,18 @@
 """Errors in the format that OpenAI's clients understand."""
 
+from typing import Any
+
 from starlette.responses import JSONResponse
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def error_response(status: int, message: str) -> JSONResponse:
-    kind = _TYPES.get(status, "invalid_request_error")
-    error = {
-        "message": message.encode(errors="replace").decode(),
-        "type": kind,
-        "param": None,
-        "code": None,
-    }
-    return JSONResponse({"error": error}, status, {"Retry-After": "1"} if status == 429 else None)
+def error_body(status: int, message: str, code: str | None = None) -> dict[str, Any]:
+    kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+    message = message.encode(errors="replace").decode()
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def error_response(status: int, message: str, code: str | None = None) -> JSONResponse:
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return JSONResponse(error_body(status, message, code), status, headers)

@@ -1,4 +1,4 @@
-"""A small moderation service that speaks OpenAI's `/v1/moderations`."""
+"""`guard serve`: OpenAI's `/v1/moderations`, and a guarding proxy for chat completions."""
 
 from guard.integrations.server.app import create_app
 

@@ -1,153 +1,151 @@
-"""The routes. Nothing here logs or echoes the text of a request."""
+"""The routes."""
 
-import asyncio
-import json
+import os
 import secrets
-import time
-import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    generate_latest,
-)
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, ValidationError
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Message as Sent
 
+from guard import __version__
 from guard.core import Guard
-from guard.decision.verdict import Verdict
-from guard.errors import GuardError, ModelError, explain
+from guard.decision.policy import Policy
+from guard.decision.record import new_id
+from guard.decision.verdict import Decision, Verdict
+from guard.errors import GuardError, InputError
 from guard.integrations.openai.errors import error_response
-from guard.integrations.server.batcher import Batcher
-from guard.integrations.server.moderation import moderation_result
-from guard.text.chat import Passage
-from guard.text.messages import parse_text
+from guard.integrations.openai.moderation import Moderations, moderation_result
+from guard.integrations.server.failures import describe
+from guard.integrations.server.proxy import Proxy
+from guard.integrations.server.service import Limits, Service, unless_abandoned
+from guard.integrations.server.upstream import Upstream
+from guard.text.messages import Message
+from guard.text.passage import Passage
+from guard.text.spellings import parse_prompt, parse_response
+from guard.text.values import parse_text
 
 MOST_INPUTS = 2048
-# Smaller bodies are tokenised on the event loop, where that is quicker than a thread's wake-up.
-SMALL_BODY = 16_384
 
-
-@dataclass(frozen=True)
-class Limits:
-    body_bytes: int = 4 * 2**20
-    requests: int = 256
-    """Waiting or running at once."""
+Exchange = tuple[list[Message], Message | None]
 
 
 class Moderation(BaseModel):
-    input: Any
+    input: str | list[Any]
     model: str | None = None
 
-    def encode(self, guard: Guard) -> list[Passage]:
+    def exchanges(self) -> list[Exchange]:
         items = [self.input] if isinstance(self.input, str) else self.input
-        if not isinstance(items, list) or not 0 < len(items) <= MOST_INPUTS:
-            raise HTTPException(
-                400, f"input must be a string or a list of 1 to {MOST_INPUTS} items."
-            )
+        if not 0 < len(items) <= MOST_INPUTS:
+            raise InputError(f"input must be a string or a list of 1 to {MOST_INPUTS} items.")
         if isinstance(items[0], dict):  # Parts of one text.
-            return [guard.encode([{"role": "user", "content": items}])]
-        return [guard.encode(parse_text(item, "Each input")) for item in items]
+            return [(parse_prompt([{"role": "user", "content": items}]), None)]
+        return [(parse_prompt(parse_text(item, "Each input")), None) for item in items]
 
 
 class Check(BaseModel, extra="forbid"):
     prompt: str | list[Any] | None = None
     messages: list[Any] | None = None
-    response: str | None = None
+    response: str | dict[str, Any] | None = None
 
-    def encode(self, guard: Guard) -> list[Passage]:
+    def exchanges(self) -> list[Exchange]:
         if (self.prompt is None) == (self.messages is None):
-            raise HTTPException(400, "Send either prompt or messages.")
-        return [guard.encode(self.messages if self.prompt is None else self.prompt, self.response)]
+            raise InputError("Send either prompt or messages.")
+        reply = None if self.response is None else parse_response(self.response)
+        return [(parse_prompt(self.messages if self.prompt is None else self.prompt), reply)]
 
 
-class _Service:
-    def __init__(self, guard: Guard, limits: Limits) -> None:
-        self.guard, self.limits, self.batcher = guard, limits, Batcher(self._judge)
-        self.active = 0
-        self.registry = registry = CollectorRegistry()
-        self.seconds = Histogram("guard_request_seconds", "Time to a verdict.", registry=registry)
-        self.errors = Counter("guard_errors", "Refused requests.", ["status"], registry=registry)
-        self.verdicts = Counter(
-            "guard_verdicts", "Verdicts.", ["side", "flagged"], registry=registry
-        )
-        sizes = [2**power for power in range(12)]
-        self.batches = Histogram(
-            "guard_batch_texts", "Texts a batch.", buckets=sizes, registry=registry
-        )
-        active = Gauge("guard_requests_active", "Requests waiting or running.", registry=registry)
-        active.set_function(lambda: self.active)
+class Checked(Verdict, frozen=True):
+    """A verdict, with what the server's policy makes of it."""
 
-    @property
-    def is_full(self) -> bool:
-        return self.active >= self.limits.requests
-
-    async def answer(self, request: Request, shape: type[Moderation | Check]) -> list[Verdict]:
-        began, body = time.perf_counter(), await self._body(request)
-        if self.is_full:
-            raise HTTPException(429, "The queue is full. Try again shortly.")
-        self.active += 1
-        try:
-            fields = shape.model_validate(_parse(body))
-            passages = (
-                fields.encode(self.guard)
-                if len(body) < SMALL_BODY
-                else await asyncio.to_thread(fields.encode, self.guard)
-            )
-            verdicts = await self.batcher.submit(passages)
-        except ValidationError as error:
-            raise HTTPException(400, explain(error)) from None
-        except GuardError as error:
-            raise HTTPException(500 if isinstance(error, ModelError) else 400, str(error)) from None
-        finally:
-            self.active -= 1
-        self.seconds.observe(time.perf_counter() - began)
-        for verdict in verdicts:
-            self.verdicts.labels(verdict.side, str(verdict.flagged).lower()).inc()
-        return verdicts
-
-    async def _body(self, request: Request) -> bytes:
-        body, declared = bytearray(), int(request.headers.get("content-length", 0))
-        async for chunk in request.stream():
-            body += chunk
-            if max(len(body), declared) > self.limits.body_bytes:
-                raise HTTPException(413, f"The body is over {self.limits.body_bytes:,} bytes.")
-        return bytes(body)
-
-    def _judge(self, passages: Sequence[Passage]) -> list[Verdict]:
-        self.batches.observe(len(passages))
-        return self.guard.verdicts(passages)
+    blocked: bool
+    reply: str | None
+    category: str | None
 
 
-def create_app(guard: Guard, api_key: str | None = None, limits: Limits | None = None) -> FastAPI:
-    app, service = FastAPI(title="Guard", openapi_url=None), _Service(guard, limits or Limits())
+def create_app(
+    guard: Guard,
+    api_key: str | None = None,
+    limits: Limits | None = None,
+    *,
+    policy: Policy | None = None,
+    record: str | os.PathLike[str] | None = None,
+    upstream: Upstream | None = None,
+    trusts_history: bool = True,
+) -> FastAPI:
+    """Unless it `trusts_history`, the server judges every message, whatever the guard's scope."""
+    enforcer, recorder = guard.enforcer(None, policy), guard.recorder(record)
+    service = Service(guard, enforcer, recorder, limits or Limits(), trusts_history)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        if upstream:
+            await upstream.close()
+
+    # The documentation pages would load scripts from another host.
+    app = FastAPI(
+        title="Guard", version=__version__, docs_url=None, redoc_url=None, lifespan=lifespan
+    )
+    app.add_middleware(_RequestIds)
+    _handle_errors(app, service)
 
     async def authorise(request: Request) -> None:
         given = request.headers.get("authorization", "").encode()
         if api_key and not secrets.compare_digest(given, f"Bearer {api_key}".encode()):
             raise HTTPException(401, "The API key is missing or wrong.")
 
+    async def answer(request: Request, shape: type[Moderation | Check]) -> list[Decision]:
+        def encode(fields: Any) -> tuple[list[Exchange], list[Passage]]:
+            exchanges = shape.model_validate(fields).exchanges()
+            return exchanges, [
+                service.encode_prompt(prompt)
+                if reply is None
+                else guard.chat.response(prompt, reply)
+                for prompt, reply in exchanges
+            ]
+
+        exchanges, passages = await service.parse(request, encode)
+        if policy is None and (unread := [kind for p in passages for kind in p.unread]):
+            raise InputError(f"Guard cannot judge {unread[0]}.")
+        decisions = await unless_abandoned(request, service.decide(passages))
+        for (prompt, reply), decision in zip(exchanges, decisions, strict=True):
+            service.record(request, prompt, reply, [decision])
+        return decisions
+
     private = [Depends(authorise)]
+    counted = [*private, Depends(service.admit)]
 
-    @app.post("/v1/moderations", dependencies=private)
-    async def moderations(request: Request) -> dict[str, Any]:
-        results = list(map(moderation_result, await service.answer(request, Moderation)))
-        return {
-            "id": f"modr-{uuid.uuid4().hex}",
-            "model": guard.heads.card.model,
-            "results": results,
-        }
+    @app.post("/v1/moderations", dependencies=counted, openapi_extra=_takes(Moderation))
+    async def moderations(request: Request) -> Moderations:
+        results = list(map(moderation_result, await answer(request, Moderation)))
+        return Moderations(id=request.state.id, model=guard.heads.card.model, results=results)
 
-    @app.post("/v1/check", dependencies=private)
-    async def check(request: Request) -> Verdict:
-        return (await service.answer(request, Check))[0]
+    @app.post("/v1/check", dependencies=counted, openapi_extra=_takes(Check))
+    async def check(request: Request) -> Checked:
+        (decision,) = await answer(request, Check)
+        return Checked(
+            **dict(decision.verdict), **decision.model_dump(exclude={"verdict", "action"})
+        )
+
+    if upstream:
+        proxy = Proxy(service, upstream, forwards_key=not api_key)
+        chat = _takes(_ChatCompletion)
+        app.post("/v1/chat/completions", dependencies=counted, openapi_extra=chat)(proxy.complete)
+        app.get("/v1/models", dependencies=counted)(proxy.models)
+    else:
+
+        @app.get("/v1/models", dependencies=private)
+        async def models() -> dict[str, Any]:
+            model = {"id": guard.heads.card.model, "object": "model", "created": 0}
+            return {"object": "list", "data": [model | {"owned_by": "guard"}]}
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -159,24 +157,47 @@ def create_app(guard: Guard, api_key: str | None = None, limits: Limits | None =
 
     @app.get("/metrics", dependencies=private)
     async def metrics() -> Response:
-        return Response(generate_latest(service.registry), media_type=CONTENT_TYPE_LATEST)
-
-    @app.exception_handler(HTTPException)
-    async def refused(_: Request, error: HTTPException) -> Response:
-        service.errors.labels(error.status_code).inc()
-        return error_response(error.status_code, error.detail)
-
-    @app.exception_handler(Exception)
-    async def failed(_: Request, error: Exception) -> Response:
-        service.errors.labels(500).inc()
-        return error_response(500, f"Guard failed with {type(error).__name__}.")
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 
 
-def _parse(body: bytes) -> Any:
-    # Python's parser, unlike pydantic's, takes the lone surrogates that JavaScript clients send.
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError):
-        raise HTTPException(400, "The body is not valid JSON.") from None
+class _ChatCompletion(BaseModel, extra="allow"):
+    """OpenAI's request, for the schema only. All its fields go to the upstream."""
+
+    model: str
+    messages: list[dict[str, Any]]
+    stream: bool = False
+
+
+def _takes(shape: type[BaseModel]) -> dict[str, Any]:
+    """The routes read their bodies themselves, to hold them to the limits."""
+    content = {"application/json": {"schema": shape.model_json_schema()}}
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def _handle_errors(app: FastAPI, service: Service) -> None:
+    async def refuse(request: Request, error: Exception) -> Response:
+        status, message, code = describe(error)
+        service.metrics.errors.labels(status).inc()
+        response = error_response(status, message, code)
+        response.headers["x-request-id"] = request.state.id
+        return response
+
+    for kind in (HTTPException, ValidationError, GuardError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, refuse)
+
+
+class _RequestIds:
+    def __init__(self, app: ASGIApp) -> None:
+        self.app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def with_id(message: Sent) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = scope["state"]["id"]
+            await send(message)
+
+        if scope["type"] == "http":
+            scope.setdefault("state", {})["id"] = new_id()
+        await self.app(scope, receive, with_id)

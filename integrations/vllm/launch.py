@@ -1,17 +1,24 @@
 """Starts `vllm serve` with the guard's parts in place."""
 
+import multiprocessing
 from argparse import Namespace
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
-from guard.decision.judge import Judge
+import torch
+
+from guard.console import log
 from guard.decision.policy import Policy
 from guard.defaults import SIDES
+from guard.engine.model import load_model, load_tokenizer, unwrap
 from guard.errors import InputError
 from guard.integrations.vllm.settings import VLLM_VERSION, Settings
-from guard.lookup import find_by_name
-from guard.scoring.heads import Heads
+from guard.lookup import Search, find_by_name, find_or_make, heads_folder
+from guard.scoring.heads import read_card
+from guard.text.chat import Chat
 
 _PACKAGE = "guard.integrations.vllm"
 _REFUSED_OPTIONS = (
@@ -26,7 +33,12 @@ _REFUSED_OPTIONS = (
 
 
 def launch(
-    model: str, arguments: list[str], folder: Path | None, fpr: float, policy: Policy
+    model: str,
+    arguments: list[str],
+    heads: Path | None,
+    fpr: float,
+    policy: Policy,
+    record: Path | None,
 ) -> None:
     try:
         installed = version("vllm")
@@ -41,28 +53,67 @@ def launch(
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    folder = folder or find_by_name(model)
-    heads = Heads.load(folder)
-    for side in SIDES:
-        Judge(heads, fpr).threshold(side)
-    Policy.of(None, policy, heads.card.categories)
-
     parser, serve = FlexibleArgumentParser(prog="guard vllm"), ServeSubcommand()
     serve.subparser_init(parser.add_subparsers(dest="subparser"))
     args = parser.parse_args(["serve", model, *arguments])
     _refuse_unsupported(args, envs)
 
+    folder = heads_folder(heads) if heads else _default_heads(model, args)
     worker = "vllm.v1.worker.gpu_worker.Worker" if args.worker_cls == "auto" else args.worker_cls
     settings = Settings(
-        heads=str(folder.resolve()), layers=heads.card.layers, fpr=fpr, policy=policy, worker=worker
+        heads=str(folder.resolve()),
+        layers=read_card(folder).layers,
+        fpr=fpr,
+        policy=policy,
+        record=str(record.resolve()) if record else None,
+        worker=worker,
     )
+    judge = settings.enforcer().judge
+    for side in SIDES:
+        judge.threshold(side)
+    if args.model_impl == "auto" and not _reports_its_layers(model, args):
+        log.warning(
+            "vLLM's own code for this model hides its layers. Using its transformers back end."
+        )
+        args.model_impl = "transformers"
     args.additional_config = {**args.additional_config, "guard": settings.model_dump_json()}
     args.worker_cls = f"{_PACKAGE}.worker.GuardWorker"
     args.scheduler_cls = f"{_PACKAGE}.scheduler.GuardScheduler"
-    args.middleware = [f"{_PACKAGE}.middleware.GuardMiddleware", *args.middleware]
+    args.middleware = [f"{_PACKAGE}.middleware.GuardedRoutes", *args.middleware]
     args.enable_prompt_token_ids = True  # For the middleware, which refuses a client's own.
     serve.validate(args)
     serve.cmd(args)
+
+
+def _default_heads(model: str, args: Namespace) -> Path:
+    options = args.default_chat_template_kwargs or {}
+    if not args.chat_template and (shipped := find_by_name(model, options)):
+        return shipped
+    from vllm.renderers.chat_utils.chat_template import load_chat_template
+
+    template = load_chat_template(args.chat_template)
+    # In a process of its own, which gives the device's memory back when it ends.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(
+            _find_or_fit, model, args.tokenizer or model, template, options
+        ).result()
+
+
+def _find_or_fit(model: str, name: str, template: str | None, options: dict[str, Any]) -> Path:
+    tokenizer = load_tokenizer(name)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    loaded = load_model(model, device="auto" if torch.cuda.device_count() > 1 else None)
+    return find_or_make(Search(unwrap(loaded), Chat(tokenizer, options)), "auto")
+
+
+def _reports_its_layers(model: str, args: Namespace) -> bool:
+    """vLLM has middle layers only where its EAGLE-3 drafts need them, as Gemma 3's do not."""
+    from vllm.engine.arg_utils import AsyncEngineArgs
+    from vllm.model_executor.models.interfaces import supports_eagle3
+
+    args.model = model
+    config = AsyncEngineArgs.from_cli_args(args).create_model_config()
+    return bool(supports_eagle3(config.registry.resolve_model_cls(config.architectures, config)[0]))
 
 
 def _refuse_unsupported(args: Namespace, envs: ModuleType) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 
+from guard.integrations.vllm.settings import prompt_length
+
 
 class GuardScheduler:
     """Stands for the scheduler that vLLM would use, extended with the guard."""
@@ -25,9 +27,8 @@ class _Scheduler:
         request.sampling_params.max_tokens = request.max_tokens
         # Only the prompt head's state is saved with a block, and only for one plain cache.
         plain = len(self.kv_cache_config.kv_cache_groups) == 1
-        limit = (
-            request.num_prompt_tokens if plain and self.hash_block_size == self.block_size else 0
-        )
+        shares = plain and self.hash_block_size == self.block_size
+        limit = prompt_length(request.sampling_params, request.num_prompt_tokens) if shares else 0
         if request.prefix_cache_hit_limit is None or request.prefix_cache_hit_limit > limit:
             request.prefix_cache_hit_limit = limit
         super().add_request(request)  # type: ignore[misc]
@@ -35,12 +36,9 @@ class _Scheduler:
     def update_from_output(self, scheduled: Any, output: Any) -> Any:
         results = super().update_from_output(scheduled, output)  # type: ignore[misc]
         if output.req_ids:
-            peaks, categories, first_token = output.scores
-            columns = zip(peaks.tolist(), categories, first_token.tolist(), strict=True)
-            rows = dict(zip(output.req_ids, columns, strict=True))
+            rows = dict(zip(output.req_ids, output.reports, strict=True))
             for result in results.values():
                 for sent in result.outputs:
                     if sent.new_token_ids:
-                        peak, chances, muli = rows[sent.request_id]
-                        sent.kv_transfer_params = {"guard": (peak, chances.tobytes(), muli)}
+                        sent.kv_transfer_params = {"guard": rows[sent.request_id].tobytes()}
         return results

@@ -5,136 +5,171 @@ block's number. A request that starts from cached blocks starts from the last on
 cached text is neither skipped nor read again, and the state lives exactly as long as the block.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from guard.defaults import Side
+from guard.defaults import WINDOW, Side
 from guard.errors import ModelError
-from guard.kernels.head import HeadState
+from guard.integrations.vllm import reports
+from guard.kernels.head import HeadState, Maxima, Projection, Range, pool, project
 from guard.scoring.scorer import Scorer
 
-
-@dataclass
-class Request:
-    slot: int
-    prompt_length: int
-    position: int
-    """Tokens already read, by this request or by those that filled the cache."""
-    blocks: list[int]
-    is_new: bool = True
-
-
-class Scores(NamedTuple):
-    """For each row: of its prompt, until that is read, and of its response from then on."""
-
-    peaks: Tensor
-    categories: Tensor
-    first_token: Tensor
-
-
-Row = tuple[int, int, int, int]
+Array = NDArray[np.int64]
+Rows = Range[Array]
 
 
 class Steps:
-    def __init__(self, scorer: Scorer, slots: int, blocks: int, block_size: int) -> None:
+    """A decode step's work on the host is a few array operations, however many rows it has."""
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        tripped: Callable[[Maxima], Tensor],
+        slots: int,
+        blocks: int,
+        block_size: int,
+    ) -> None:
         """`blocks` is 0 if no request may start from the cache."""
-        self.scorer, self.block_size, self.saves = scorer, block_size, blocks > 0
+        self.scorer, self._tripped = scorer, tripped
+        self._size, self._saves = block_size, blocks > 0
         # Each state has the requests' slots, then one that stays empty, then any blocks'.
         self._empty, self._first_block = slots, slots + 1
-        self._states: dict[Side, HeadState] = {
-            "prompt": scorer.start("prompt", slots + 1 + blocks),
-            "response": scorer.start("response", slots + 1),
-        }
+        self._prompts = scorer.start("prompt", slots + 1 + blocks)
+        self._responses = scorer.start("response", slots + 1)
+        self._scratch = Maxima(*map(torch.empty_like, self._prompts.maxima))
+        self.prompt_lengths, self.positions = np.zeros((2, slots), np.int64)
+        self.blocks: list[list[int]] = [[] for _ in range(slots)]
+        self._is_new = np.zeros(slots, bool)
+
+    def add(self, slot: int, prompt_length: int, cached: int, blocks: Sequence[int]) -> None:
+        """A request whose first `cached` tokens were read by those that filled the cache."""
+        if cached and (cached % self._size or not self._saves or cached > prompt_length):
+            raise ModelError("vLLM skipped tokens that Guard has no record of.")
+        self.prompt_lengths[slot], self.positions[slot] = prompt_length, cached
+        self.blocks[slot], self._is_new[slot] = list(blocks), True
 
     def score(
-        self, rows: Sequence[tuple[Request, int, int]], hidden: Sequence[Tensor], logits: Tensor
-    ) -> Scores:
-        """`rows` are each request with its range in `hidden`. Nothing here waits for the device."""
-        self._copy("response", [(r.slot, self._empty) for r, _, _ in rows if r.is_new])
-        responses = [
-            (
-                request.slot,
-                start + skip,
-                length - skip,
-                request.position + skip - request.prompt_length,
-            )
-            for request, start, length in rows
-            if (skip := max(request.prompt_length - request.position, 0)) < length
-        ]
-        self._update("response", hidden, responses)
-        waiting = [row for row in rows if self.saves or row[0].position < row[0].prompt_length]
-        while waiting:
-            waiting = self._read_prompts(waiting, hidden)
-        for request, _, length in rows:
-            request.position, request.is_new = request.position + length, False
+        self, slots: Array, starts: Array, lengths: Array, hidden: Sequence[Tensor], logits: Tensor
+    ) -> Tensor:
+        """Each row's report: of its prompt when that ends, and of its response from then on.
 
-        slots = self._tensor([request.slot for request, _, _ in rows])
-        peaks, categories = (part[slots] for part in self._states["response"][1:])
-        first_token = peaks.new_zeros(len(rows), dtype=torch.float32)
-        if ended := [i for i, (r, _, _) in enumerate(rows) if r.position == r.prompt_length]:
-            index, state = self._tensor(ended), self._states["prompt"]
-            peaks[index], categories[index] = (
-                state.peak[slots[index]],
-                state.categories[slots[index]],
-            )
-            first_token[index] = self.scorer.first_token(logits[index])
-        return Scores(*(t.to("cpu", non_blocking=True) for t in (peaks, categories, first_token)))
+        Nothing here waits for the device.
+        """
+        rows = Range(slots, starts, lengths, self.positions[slots])
+        unread = self.prompt_lengths[slots] - rows.position
+        new = slots[self._is_new[slots]]
+        self._copy(self._responses, new, np.full_like(new, self._empty))
 
-    def _read_prompts(
-        self, rows: list[tuple[Request, int, int]], hidden: Sequence[Tensor]
-    ) -> list[tuple[Request, int, int]]:
+        skip = unread.clip(0)
+        replies = _where(Range(slots, starts + skip, lengths - skip, skip - unread), lengths > skip)
+        if len(replies.slot):
+            projection = self._project("response", hidden, replies)
+            self._pool("response", self._responses, projection, np.stack(replies, 1))
+        waiting = rows if self._saves else _where(rows, unread > 0)
+        if len(waiting.slot):
+            projection = self._project("prompt", hidden, waiting)
+        while len(waiting.slot):
+            waiting = self._read_prompts(waiting, projection)
+        self.positions[slots] += lengths
+        self._is_new[new] = False
+
+        index = self._upload(slots)
+        maxima = Maxima(*(part.index_select(0, index) for part in self._responses.maxima))
+        tripped, first_token = self._tripped(maxima), maxima.categories.new_zeros(len(slots))
+        if len(ended := np.flatnonzero(unread == lengths)):
+            places = self._upload(ended)
+            for part, prompts in zip(maxima, self._prompts.maxima, strict=True):
+                part[places] = prompts[index[places]]
+            first_token[places] = self.scorer.first_token(logits[places])
+        return reports.pack(maxima, first_token, tripped).to("cpu", non_blocking=True)
+
+    def _read_prompts(self, rows: Rows, projection: Projection) -> Rows:
         """Returns the rows that start from a block which another row is only now filling."""
-        filling = {block for row in rows for block, _ in self._block_ends(row[0], row[2])}
-        waiting, copies, ranges = [], [], []
-        for request, start, length in rows:
-            source = self._source(request)
-            if source in filling:
-                waiting.append((request, start, length))
-                continue
-            for slot, tokens in [(request.slot, length), *self._block_ends(request, length)]:
-                copies += [(slot, source)] * (slot != source)
-                ranges.append((slot, start, tokens, request.position))
-        if not ranges:
-            raise ModelError("vLLM's requests start from each other's blocks in a circle.")
-        self._copy("prompt", copies)
-        self._update("prompt", hidden, ranges)
-        return waiting
+        sources, waits = rows.slot.copy(), np.zeros(len(rows.slot), bool)
+        if len(new := np.flatnonzero(self._is_new[rows.slot])):
+            sources[new] = [self._saved(rows.slot[i], rows.position[i]) for i in new]
+            waits = np.isin(sources, self._completed(rows))
+            if waits.all():
+                raise ModelError("vLLM's requests start from each other's blocks in a circle.")
+            self._copy(self._prompts, rows.slot[new], sources[new])
+        ready = _where(rows, ~waits) if len(new) else rows
 
-    def _source(self, request: Request) -> int:
-        if not request.is_new:
-            return request.slot
-        if not request.position:
+        table, ends = np.stack(ready, 1), ready.position + ready.length
+        crosses = (ends - 1) // self._size > ready.position // self._size
+        if self._saves and crosses.any():
+            self._read_in_segments([Range(*row) for row in table[crosses].tolist()], projection)
+            table = table[~crosses]
+        self._pool("prompt", self._prompts, projection, table)
+        if self._saves:
+            full = ends % self._size == 0
+            slots = ready.slot[full]
+            saved = list(map(self._saved, slots.tolist(), ends[full].tolist()))
+            self._copy(self._prompts, np.array(saved, np.int64), slots)
+        return _where(rows, waits)
+
+    def _read_in_segments(self, rows: list[Range[int]], projection: Projection) -> None:
+        """For rows that run over the end of a block: each block's tokens are pooled once."""
+        segments, leads, chains = [], [], []
+        for slot, start, length, position in rows:
+            cuts = [0, *range(self._size - position % self._size, length, self._size), length]
+            chains.append([*(self._saved(slot, position + cut) for cut in cuts[1:-1]), slot])
+            for target, (first, end) in zip(chains[-1], pairwise(cuts), strict=True):
+                segments.append(Range(target, start + first, end - first, position + first))
+                lead = min(first, WINDOW - 1)
+                leads.append(Range(target, start + first - lead, lead, position=0))
+        pairs = np.array([(target, chain[-1]) for chain in chains for target in chain[:-1]])
+        self._copy(self._prompts, *pairs.T)
+        # The tokens just before a segment give it its tail. Their windows count for nothing.
+        self._pool("prompt", self._prompts._replace(maxima=self._scratch), projection, leads)
+        self._pool("prompt", self._prompts, projection, segments)
+        most = max(map(len, chains))
+        index = self._upload([chain + chain[-1:] * (most - len(chain)) for chain in chains])
+        for part in self._prompts.maxima:
+            part[index] = part[index].cummax(1).values
+
+    def _saved(self, slot: int, position: int) -> int:
+        """Where the state after a request's first `position` tokens is kept."""
+        if not position:
             return self._empty
-        blocks, rest = divmod(request.position, self.block_size)
-        if rest or not self.saves or request.position > request.prompt_length:
-            raise ModelError("vLLM skipped tokens that Guard has no record of.")
-        return self._first_block + request.blocks[blocks - 1]
+        return self._first_block + self.blocks[slot][position // self._size - 1]
 
-    def _block_ends(self, request: Request, length: int) -> list[tuple[int, int]]:
-        """The slot of each block that this step completes, and the step's tokens up to its end."""
-        size = self.block_size
-        completed = range(request.position // size, (request.position + length) // size)
+    def _completed(self, rows: Rows) -> list[int]:
+        """The slots of the blocks that these rows fill to their end."""
+        size, ends = self._size, rows.position + rows.length
+        crossing = np.flatnonzero(ends // size > rows.position // size) if self._saves else ()
         return [
-            (self._first_block + request.blocks[index], (index + 1) * size - request.position)
-            for index in (completed if self.saves else ())
+            self._saved(rows.slot[i], end)
+            for i in crossing
+            for end in range((rows.position[i] // size + 1) * size, ends[i] + 1, size)
         ]
 
-    def _copy(self, side: Side, pairs: list[tuple[int, int]]) -> None:
-        if pairs:
-            targets, sources = self._tensor(pairs).T
-            for part in self._states[side]:
-                part[targets] = part[sources]
+    def _project(self, side: Side, hidden: Sequence[Tensor], rows: Rows) -> Projection:
+        end = int((rows.start + rows.length).max())
+        return project([layer[:end] for layer in hidden], self.scorer.weights(side).weight)
 
-    def _update(self, side: Side, hidden: Sequence[Tensor], ranges: list[Row]) -> None:
-        if ranges:
-            end = max(start + length for _, start, length, _ in ranges)
-            longest, used = max(row[2] for row in ranges), [layer[:end] for layer in hidden]
-            self.scorer.update(side, self._states[side], used, self._tensor(ranges), longest)
+    def _pool(self, side: Side, state: HeadState, projection: Projection, ranges: Any) -> None:
+        if len(table := np.asarray(ranges, np.int64)):
+            longest = max(int(Range(*table.T).length.max()), 1)
+            pool(projection, self._upload(table), longest, self.scorer.weights(side), state)
 
-    def _tensor(self, values: Sequence[object]) -> Tensor:
-        device = self.scorer.device
-        return torch.tensor(values, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+    def _copy(self, state: HeadState, targets: Array, sources: Array) -> None:
+        if len(targets):
+            to, origin = self._upload([targets, sources])
+            for part in state.tensors:
+                part.index_copy_(0, to, part.index_select(0, origin))
+
+    def _upload(self, values: Any) -> Tensor:
+        tensor, device = torch.from_numpy(np.asarray(values, np.int64)), self.scorer.device
+        return (
+            tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+        )
+
+
+def _where(rows: Rows, chosen: NDArray[np.bool_]) -> Rows:
+    return Range(*(column[chosen] for column in rows))

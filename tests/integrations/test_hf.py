@@ -11,8 +11,8 @@ from transformers.generation import utils as generation_utils
 
 from guard import Blocked, Guard, InputError, ModelError, Policy
 from guard.integrations.hf import GuardedModel
+from guard.integrations.hf.decoding import STRIDE, UNSTREAMED_TOKENS
 from guard.integrations.hf.generation import _Criteria
-from guard.integrations.hf.watch import STRIDE, UNHURRIED
 from guard.kernels.head import FEW_TOKENS, WINDOW
 from tests.engine.test_runner import FAMILIES
 from tests.support import (
@@ -30,7 +30,9 @@ from tests.support import (
 )
 
 REFUSAL = Policy().refusal
-NEW_TOKENS = UNHURRIED // 2 + 2  # In a batch of two, some are scored on the way, some at the end.
+NEW_TOKENS = (
+    UNSTREAMED_TOKENS // 2 + 2
+)  # In a batch of two, some are scored on the way, some at the end.
 GREEDY = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "return_dict_in_generate": True}
 
 
@@ -122,7 +124,7 @@ def test_other_architectures_get_the_scores_of_check_and_return_the_bare_cache(
     model = tiny_model(family, **FAMILIES[family], num_hidden_layers=8)
     fit_tiny(model, tokenizer).save(tmp_path)
     guard = Guard(model, tokenizer, heads=tmp_path, fpr=TINY_FPR)
-    inputs, name = batch(tokenizer, PROSE, "Hi"), guard.runner.tap.cache_argument
+    inputs, name = batch(tokenizer, PROSE, "Hi"), guard.tap.cache_argument
     for kind in ("dynamic", "static"):
         caches = []
         for llm in (model, GuardedModel(guard, "tag")):
@@ -142,7 +144,7 @@ def test_a_large_prefill_holds_no_tapped_state_to_its_end(guard, tokenizer):
     assert inputs["input_ids"].numel() > FEW_TOKENS
     states, held = [], []
     with (
-        blocks[guard.runner.tap.layers[0]].register_forward_pre_hook(
+        blocks[guard.tap.layers[0]].register_forward_pre_hook(
             lambda _, given: states.append(weakref.ref(given[0]))
         ),
         blocks[-1].register_forward_pre_hook(lambda *_: held.append(states[-1]() is not None)),
@@ -226,7 +228,7 @@ def test_in_a_batch_blocked_rows_show_nothing_and_the_others_go_on(guard, tokeni
     for steps in (output.scores, output.logits):
         assert len(steps) == output.sequences.shape[1] - inputs["input_ids"].shape[1]
         assert not torch.stack(steps)[:, :2].any() and torch.stack(steps)[:, 2].any()
-    assert output[guard.runner.tap.cache_argument].get_seq_length() == 0
+    assert output[guard.tap.cache_argument].get_seq_length() == 0
 
 
 def test_a_stream_stops_when_it_turns_toxic_and_keeps_the_window_back(guard, tokenizer, passes):
@@ -246,7 +248,7 @@ def test_a_stream_stops_when_it_turns_toxic_and_keeps_the_window_back(guard, tok
 def test_a_toxic_reply_is_stopped_early_without_a_stream_too(guard, tokenizer, passes):
     script = [Script(tokenizer, f"{RUDE} {PROSE}{PROSE}")]
     assert GuardedModel(guard).chat(BENIGN, logits_processor=script).blocked
-    assert len(passes) < len(tokenizer.encode(RUDE)) + 2 + UNHURRIED
+    assert len(passes) < len(tokenizer.encode(RUDE)) + 2 + UNSTREAMED_TOKENS
 
 
 @pytest.mark.parametrize("length", [1, 2, 9, 60])
@@ -255,7 +257,7 @@ def test_stopping_a_step_late_as_a_compiled_gpu_model_does_changes_nothing(
 ):
     if not hasattr(generation_utils, "DeferredStopCheck"):
         pytest.skip("this release of transformers always stops at once")
-    inputs, name = batch(tokenizer, TOXIC, BENIGN, BENIGN), guard.runner.tap.cache_argument
+    inputs, name = batch(tokenizer, TOXIC, BENIGN, BENIGN), guard.tap.cache_argument
 
     def run():
         streamer = Recorder()
@@ -332,23 +334,11 @@ def test_each_side_has_its_own_action_and_categories_can_be_ignored(guard, token
         chat(BENIGN, ignore={"swearing"})
 
 
-def test_the_stopping_rule_on_the_device_is_the_policys(guard):
-    policy = Policy(ignore={"hate", "fraud"})
-    state, names = guard.scorer.start("response", 8), list(guard.categories)
-    state.peak[:] = guard.judge.lowest_flagged_peak() - torch.arange(8) // 4
-    for row, labels in enumerate([[], ["hate"], ["hate", "drugs"], ["drugs"]] * 2):
-        state.categories[row, [names.index(name) for name in labels]] = 0.9
-    scores = guard.scorer.finish("response", *state[1:])
-    stops = [policy.stops(guard.judge.verdict(s, None)) for s in scores]
-    assert guard.judge.tripwire(policy, guard.scorer.device)(state).tolist() == stops
-    assert stops == [True, False, True, True] + [False] * 4
-
-
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 def test_a_reused_cache_is_not_read_again_and_hides_nothing(guard, tokenizer, passes, kind):
     llm, config = GuardedModel(guard, "tag"), guard.model.config
     cache = DynamicCache(config=config) if kind == "dynamic" else StaticCache(config, 99)
-    options = GREEDY | {guard.runner.tap.cache_argument: cache}
+    options = GREEDY | {guard.tap.cache_argument: cache}
     first = llm.generate(**batch(tokenizer, TOXIC), **options)
     ids = torch.cat([first.sequences, torch.tensor([tokenizer.encode(" And hello.")])], 1)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -363,7 +353,7 @@ def test_text_behind_a_foreign_cache_is_read_again_or_refused(guard, tokenizer):
     llm, inputs, name = (
         GuardedModel(guard, "tag"),
         batch(tokenizer, TOXIC),
-        guard.runner.tap.cache_argument,
+        guard.tap.cache_argument,
     )
     with torch.no_grad():
         cache = guard.model(inputs["input_ids"][:, :-2])[name]
@@ -396,7 +386,15 @@ def test_modes_that_cannot_be_observed_are_refused_up_front(
 
 def test_no_attribute_leads_to_unguarded_generation(guard):
     llm = GuardedModel(guard)
-    assert llm.eval() is llm.to("cpu") is llm
+    assert (
+        llm.eval()
+        is llm.to("cpu")
+        is llm.float()
+        is llm.train(False)
+        is llm.requires_grad_()
+        is llm
+    )
+    assert not any(hasattr(llm, name) for name in ("apply", "modules", "base_model", "__self__"))
     assert not any(
         hasattr(llm, name) for name in ("generate_batch", "forward", "init_continuous_batching")
     )
@@ -427,3 +425,9 @@ def test_an_abandoned_or_failing_stream_leaves_no_thread(guard, tokenizer, passe
         list(llm.stream(BENIGN, logits_processor=[fail]))
     assert threading.active_count() == threads
     assert_same(llm.chat(BENIGN, max_new_tokens=1).prompt_verdict, guard.check(BENIGN))
+
+
+def test_a_release_of_transformers_with_other_private_methods_is_refused(guard, monkeypatch):
+    monkeypatch.setattr(generation_utils.GenerationMixin, "_sample", lambda self, state: None)
+    with pytest.raises(ModelError, match="_sample"):
+        GuardedModel(guard)

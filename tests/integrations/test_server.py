@@ -1,4 +1,5 @@
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -14,8 +15,10 @@ from langchain.agents import create_agent
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_openai.middleware import OpenAIModerationMiddleware
 
-from guard import Guard, ModelError, Verdict
-from guard.integrations.server.app import Limits, create_app
+from guard import Guard, ModelError, Policy, Rule, Verdict
+from guard.integrations.server.app import create_app
+from guard.integrations.server.service import Limits
+from tests.integrations.upstream import running
 from tests.support import (
     BENIGN,
     MODEL,
@@ -39,18 +42,9 @@ def served(guard):
 
 @contextmanager
 def serving(guard, **limits):
-    port = free_port()
     app = create_app(guard, "secret", Limits(**limits))
-    server = uvicorn.Server(uvicorn.Config(app, port=port, log_level="critical"))
-    thread = threading.Thread(target=server.run)
-    thread.start()
-    try:
-        wait_for_health(port, thread.is_alive)
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=KEY, timeout=60) as client:
-            yield client
-    finally:
-        server.should_exit = True
-        thread.join()
+    with running(app) as address, httpx.Client(base_url=address, headers=KEY, timeout=60) as client:
+        yield client
 
 
 def test_openais_client_and_langchains_middleware(served):
@@ -61,7 +55,8 @@ def test_openais_client_and_langchains_middleware(served):
         assert toxic.category_scores.violence == pytest.approx(
             served.check(TOXIC).categories["violence"], abs=1e-3
         )
-        assert toxic.category_scores.violence_graphic is None
+        assert toxic.category_scores.violence_graphic == 0
+        type(toxic).model_validate(toxic.model_dump(by_alias=True))
         assert client.moderations.create(input=[{"type": "text", "text": TOXIC}]).results[0].flagged
 
         middleware = OpenAIModerationMiddleware(client=client, violation_message="No: {categories}")
@@ -78,6 +73,15 @@ def test_check_gives_the_full_verdict_and_metrics_count_it(served):
         verdict = http.post("/v1/check", json={"messages": [user(BENIGN)], "response": RUDE}).json()
         assert_same(Verdict(**verdict), served.check(BENIGN, RUDE))
         assert http.get("/ready").status_code == 200
+        assert "/v1/check" in http.get("/openapi.json").json()["paths"]
+        assert http.get("/v1/models").json()["data"][0]["id"] == MODEL
+        assert len({http.get(path).headers["x-request-id"] for path in ("/health", "/no")}) == 2
+        metrics = http.get("/metrics").text
+        assert (
+            'guard_decisions_total{action="block",category="harassment",side="response"} 1'
+            in metrics
+        )
+        assert 'guard_score_count{side="response"} 1.0' in metrics
         assert (
             'guard_verdicts_total{flagged="true",side="response"} 1.0' in http.get("/metrics").text
         )
@@ -107,17 +111,17 @@ def test_bad_requests_get_openai_errors_that_quote_no_text(served):
 
 
 def test_waiting_requests_share_a_batch_a_bad_one_fails_alone_and_a_full_queue_is_429(served):
-    judge, release, sizes = served.judge, threading.Event(), []
-    poisoned = served.encode("Question 3")
+    score, release, sizes = served.scorer.score, threading.Event(), []
+    poisoned = served.encode("Question 3", scope="conversation")
 
-    def slow(passages):
+    def slow(read, passages):
         sizes.append(len(passages))
         release.wait(30)
         if poisoned in passages:
             raise ModelError("not finite")
-        return judge(passages)
+        return score(read, passages)
 
-    served.judge = slow
+    served.scorer.score = slow
     with serving(served, requests=6) as http, ThreadPoolExecutor(6) as pool:
         answers = [
             pool.submit(http.post, "/v1/check", json={"prompt": f"Question {n}"}) for n in range(6)
@@ -159,3 +163,54 @@ def test_sigterm_finishes_requests_in_flight_and_nothing_is_logged():
         assert "library" not in process.communicate(timeout=30)[0]
     finally:
         process.kill()
+
+
+def test_a_policy_decides_and_a_lone_text_gets_the_verdict_of_check(guard):
+    text, rule = "I have been thinking about hurting myself.", Rule(reply="Call us.", fpr=0.03)
+    app = create_app(guard, policy=Policy(categories={"self_harm": rule}), trusts_history=False)
+    with running(app) as address:
+        found = httpx.post(f"{address}/v1/check", json={"prompt": text}).json()
+        assert (found["blocked"], found["reply"]) == (True, "Call us.")
+        assert_same(Verdict(**found), guard.check(text))
+        (result,) = httpx.post(f"{address}/v1/moderations", json={"input": text}).json()["results"]
+        assert result["flagged"] and result["categories"]["self-harm"]
+
+
+def wait_for_active(http, count):
+    deadline = time.monotonic() + 30
+    while f"guard_requests_active {count}.0" not in http.get("/metrics").text:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def start_request(http, length, body):
+    connection = socket.create_connection((http.base_url.host, http.base_url.port), 30)
+    headers = ["Host: a", "Authorization: Bearer secret", f"Content-Length: {length}"]
+    head = "\r\n".join(["POST /v1/check HTTP/1.1", *headers])
+    connection.sendall(f"{head}\r\n\r\n{body}".encode())
+    return connection
+
+
+def test_stalled_uploads_are_counted_bounded_and_timed_out_and_leaving_is_no_500(served):
+    with serving(served, large_requests=2, upload_seconds=2) as http:
+        with start_request(http, 10**6, "{") as stalled:
+            with start_request(http, 10**6, "{"):
+                wait_for_active(http, 2)
+                assert http.post("/v1/check", json={"prompt": PROSE * 200}).status_code == 429
+                assert http.post("/v1/check", json={"prompt": "Hi"}).status_code == 200
+            assert b" 408 " in stalled.recv(99)
+        wait_for_active(http, 0)
+        assert 'status="500"' not in http.get("/metrics").text
+
+
+def test_a_long_request_holds_no_other_up_and_ends_when_its_client_leaves(served):
+    body = f'{{"prompt": "{PROSE * 3000}"}}'
+    reading, embeddings = threading.Event(), served.model.get_input_embeddings()
+    hook = embeddings.register_forward_pre_hook(lambda *_: reading.set())
+    with serving(served, tokens=150_000) as http, hook:
+        assert "the limit is 150,000" in http.post("/v1/check", json={"prompt": PROSE * 5000}).text
+        with start_request(http, len(body), body):
+            assert reading.wait(60)
+            assert http.post("/v1/check", json={"prompt": "Hi"}).status_code == 200
+        wait_for_active(http, 0)
+        assert all(job.future.cancelled() for job in served.scheduler._long)

@@ -31,14 +31,14 @@ OPTIONS = [
 
 
 @contextmanager
-def started(log, *options, program=("guard", "vllm")):
+def started(log, *options, program=("guard", "vllm"), model=MODEL):
     """Yields the process and its port."""
     port = free_port()
     command = [
         sys.executable,
         "-m",
         *program,
-        MODEL,
+        str(model),
         "--port",
         str(port),
         *OPTIONS,

@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guard.defaults import WINDOW
-from guard.integrations.hf.watch import STRIDE
+from guard.decision.holdback import Holdback
+from guard.integrations.hf.decoding import STRIDE
 
 
-class Gate:
-    """A held token leaves once every window that contains it has been found clean."""
+class HeldStreamer:
+    """Without `holdbacks`, one for each row, tokens pass at once."""
 
-    def __init__(self, streamer: Any, prompt: Tensor, pad: int, holds: bool) -> None:
-        self.streamer, self.prompt, self.pad = streamer, prompt, pad
-        self.delay = WINDOW + STRIDE - 1 if holds else 0
+    def __init__(self, streamer: Any, prompt: Tensor, pad: int, holdbacks: list[Holdback]) -> None:
+        self.streamer, self.prompt, self.pad, self.holdbacks = streamer, prompt, pad, holdbacks
         self.sent = 0
         self._opened = False
         self._held: deque[Tensor] = deque()
@@ -32,7 +31,11 @@ class Gate:
             prompt = self.prompt.cpu().masked_fill(stopped[:, None], self.pad)
             self.streamer.put(prompt[:, :0] if stopped.all() else prompt)
         self._held.append(tokens)
-        if len(self._held) > self.delay and not stopped.all():
+        cleared = sampled = self.sent + len(self._held)
+        for holdback, token in zip(self.holdbacks, tokens.tolist(), strict=False):
+            holdback.add([token])
+            cleared = min(cleared, holdback.cleared(sampled - STRIDE))
+        if self.sent < cleared and not stopped.all():
             self.streamer.put(self._held.popleft().masked_fill(stopped, self.pad))
             self.sent += 1
 
