@@ -1,14 +1,8 @@
 """Times each interface beside its peer. `make bench ARGS=--help` lists the options."""
 
-import json
-import os
-import platform
 import random
-import re
 import statistics
-from dataclasses import asdict
 from functools import partial
-from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
 from typing import Annotated
@@ -18,12 +12,12 @@ import typer
 from matplotlib.figure import Figure
 
 from benchmarks import bulk, generation, head, models, muli
+from benchmarks.exact import DEVICE
+from benchmarks.store import HEADER, RESULTS, Store
 from benchmarks.timing import Result
-from guard import Guard
-from guard.train.examples import read_examples
 from guard.train.recipe import load_recipe
+from guard.train.rows import read_examples
 
-RESULTS = Path(__file__).with_name("results")
 SUITES = ("kernels", "bulk", "generation")
 
 
@@ -39,8 +33,7 @@ def main(
     if unknown := set(suites or ()) - set(SUITES):
         raise typer.BadParameter(f"Unknown suites: {sorted(unknown)}")
     torch.manual_seed(0)
-    path = RESULTS / f"{models.DEVICE.type}.json"
-    stored = json.loads(path.read_bytes()) if path.exists() else {}
+    store = Store(RESULTS / f"{DEVICE.type}.json")
     guard = models.timed_guard(model)
     for suite in suites or SUITES:
         if suite == "bulk":
@@ -52,18 +45,15 @@ def main(
             results = bulk.run(guard, partial(models.timed_guard, model), texts, repeats)
         else:
             results = chain(muli.run(), head.run()) if suite == "kernels" else generation.run(guard)
-        print("| What | Guard, ms | Beside | ms | Speed-up (quartiles) |\n|---|---:|---|---:|---:|")
-        stored[suite] = {"setting": setting(guard), "results": []}
+        print(HEADER)
+        store.begin(
+            suite, f"{guard.model.name_or_path or 'Llama-3-8B shapes'}, {guard.model.dtype}"
+        )
         for result in results:
-            print(result, flush=True)
-            stored[suite]["results"].append(asdict(result))
+            store.add(suite, result)
         if suite == "kernels":
-            summarise_kernels([Result(**row) for row in stored[suite]["results"]])
-        path.write_text(json.dumps(stored, indent=1) + "\n")
-    plot(
-        [Result(**row) for suite in stored.values() for row in suite["results"]],
-        path.with_suffix(".png"),
-    )
+            summarise_kernels(store.timings(suite))
+    plot(store.timings(), store.path.with_suffix(".png"))
 
 
 def summarise_kernels(results: list[Result]) -> None:
@@ -72,17 +62,6 @@ def summarise_kernels(results: list[Result]) -> None:
         ratios = [result.speedup[1] for result in own]
         mean = statistics.geometric_mean(ratios)
         print(f"{kernel} beside torch.compile: geometric mean {mean:.2f}, worst {min(ratios):.2f}")
-
-
-def setting(guard: Guard) -> dict[str, str]:
-    cpu = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpu.read_text()) if cpu.exists() else None
-    processor = f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores"
-    return {
-        "hardware": torch.cuda.get_device_name() if models.ON_GPU else processor,
-        "model": f"{guard.model.name_or_path or 'Llama-3-8B shapes'}, {guard.model.dtype}",
-        **{name: version(name) for name in ("torch", "transformers")},
-    }
 
 
 def plot(results: list[Result], path: Path) -> None:

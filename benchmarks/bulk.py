@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from http.client import HTTPConnection
+from itertools import product
 from pathlib import Path
 from unittest import mock
 
 import torch
 
-from benchmarks.models import DEVICE
+from benchmarks.exact import DEVICE
 from benchmarks.timing import Result, compare, result, sample
 from guard import Guard
 from guard.integrations.langchain import GuardRunnable
@@ -57,7 +58,7 @@ def label(guard: Guard, prompts: list[str]) -> None:
             job.survey()
             job.resume(labeller)
             job.score(labeller)
-            job.assemble(labeller)
+            job.assemble()
 
 
 def extract(guard: Guard, prompts: list[str]) -> None:
@@ -113,6 +114,7 @@ def run(
     with serving(load) as port:
         calls = {
             "plain loop": partial(plain_loop, guard, prompts),
+            "length-sorted loop": partial(plain_loop, guard, sorted(prompts, key=len)),
             "check_batch": partial(guard.check_batch, prompts),
             "LangChain batch": partial(GuardRunnable(guard, "tag").batch, prompts),
             "guard label": partial(label, guard, prompts),
@@ -120,10 +122,8 @@ def run(
             "serve": partial(call_service, port, prompts),
         }
         times = sample(calls, repeats, warm=False)
-    for name in list(calls)[1:-1]:
-        yield result(
-            f"{name}, {len(prompts):,} prompts", times[name], "plain loop", times["plain loop"]
-        )
+    for name, peer in product(list(calls)[2:-1], list(calls)[:2]):
+        yield result(f"{name}, {len(prompts):,} prompts", times[name], peer, times[peer])
     yield result(
         f"guard serve, {CLIENTS} clients", times["serve"], "check_batch", times["check_batch"]
     )

@@ -15,12 +15,13 @@ from transformers import (
     TextStreamer,
 )
 
-from benchmarks.models import DEVICE, ON_GPU, never_flagging
+from benchmarks.exact import DEVICE
+from benchmarks.models import ON_GPU, never_flagging
 from benchmarks.timing import Result, compare
-from guard import Guard, Policy
+from guard import Guard, Policy, Rule
 from guard.engine.tap import Hear
 from guard.integrations.hf import GuardedModel
-from guard.integrations.hf.watch import Watch
+from guard.integrations.hf.prefill import Prefill
 
 PROMPT_TOKENS, NEW_TOKENS = (256, 128) if ON_GPU else (64, 64)
 REPEATS = 7 if ON_GPU else 21
@@ -36,13 +37,34 @@ class Collector(list[Tensor]):
         self.clear()
 
 
+RULES = Policy(
+    categories={
+        "self_harm": Rule(reply="Please call us.", fpr=0.03),
+        "profanity": Rule(action="tag"),
+    }
+)
+
+
+def beside_bare(
+    what: str, ours: Any, bare: Any, inputs: dict[str, Any], repeats: int = REPEATS
+) -> list[Result]:
+    peers = {"bare model": partial(bare.generate, **inputs)}
+    return compare(what, partial(ours.generate, **inputs), peers, repeats)
+
+
+def compiled(**options: Any) -> dict[str, Any]:
+    """`generate`'s arguments. They leave transformers' hooks on the model, which slow it."""
+    config = CompileConfig(**options)
+    config._compile_all_devices = True
+    return {"cache_implementation": "static", "compile_config": config}
+
+
 def run(guard: Guard) -> Iterator[Result]:
     guard = never_flagging(guard)
     llm, bare = GuardedModel(guard, "block"), guard.model
 
     def beside(what: str, inputs: dict[str, Any], ours: Any = llm) -> list[Result]:
-        peers = {"bare model": partial(bare.generate, **inputs)}
-        return compare(what, partial(ours.generate, **inputs), peers, REPEATS)
+        return beside_bare(what, ours, bare, inputs)
 
     def every_interface(mode: str, **options: Any) -> Iterator[Result]:
         for rows in (1, 32):
@@ -58,15 +80,19 @@ def run(guard: Guard) -> Iterator[Result]:
     for rows, prompt, new in [(1, 16, 16), (4, 8 * PROMPT_TOKENS, 2 * NEW_TOKENS)]:
         what = f"generate, batch {rows}, {prompt:,} + {new} tokens"
         yield from beside(what, random_inputs(rows, prompt, new))
+    inputs, ruled = random_inputs(1), GuardedModel(guard, policy=RULES)
+    peers = {"no rules": partial(llm.generate, **inputs)}
+    yield from compare(
+        "generate with rules, batch 1", partial(ruled.generate, **inputs), peers, REPEATS
+    )
     yield from every_interface("eager")
-    # Last, since it leaves transformers' hooks on the model, and they would slow an eager peer.
-    config = CompileConfig()
-    config._compile_all_devices = True
-    yield from every_interface("compiled", cache_implementation="static", compile_config=config)
+    yield from every_interface("compiled", **compiled())
 
 
-def random_inputs(rows: int, prompt: int = PROMPT_TOKENS, new: int = NEW_TOKENS) -> dict[str, Any]:
-    ids = torch.randint(100, 40_000, (rows, prompt), device=DEVICE)
+def random_inputs(
+    rows: int, prompt: int = PROMPT_TOKENS, new: int = NEW_TOKENS, vocabulary: int = 40_000
+) -> dict[str, Any]:
+    ids = torch.randint(110, vocabulary, (rows, prompt), device=DEVICE)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **_exactly(new)}
 
 
@@ -94,18 +120,20 @@ def _prompt_check(guard: Guard) -> list[Result]:
     ids = torch.randint(100, 40_000, (1, 256), device=DEVICE)
     prefill = partial(guard.model, ids, logits_to_keep=1)
     hidden: list[Tensor] = []
-    output = guard.runner.tap.observe(guard.model, hidden.append, input_ids=ids, logits_to_keep=1)
+    output = guard.tap.observe(guard.model, hidden.append, input_ids=ids, logits_to_keep=1)
 
     def replay(hear: Hear) -> object:
         for layer in hidden:
             hear(layer)
         return output
 
+    enforcer = guard.enforcer(None, None)
+
     def check() -> None:
-        watch = Watch(guard, Policy(), ids, None, None)
-        watch.begin(None, escapes=False)
-        watch.observe(replay)
-        watch.step(ids[:, 0] > 0)
+        prompt = guard.chat.from_ids(ids[0].tolist())
+        prefill = Prefill(guard, ids.cpu(), [prompt], None)
+        prefill.observe(replay)
+        enforcer.enforce(guard.verdict(prompt, *prefill.scores()))
 
     roberta = RobertaForSequenceClassification(RobertaConfig(max_position_embeddings=514))
     roberta = roberta.to(DEVICE, guard.model.dtype).eval()

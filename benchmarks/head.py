@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import accumulate, product
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from benchmarks.models import DEVICE, ON_GPU, random_head
-from benchmarks.timing import Result, compare, device_ms
+from benchmarks.exact import DEVICE, ragged
+from benchmarks.models import ON_GPU, random_head
+from benchmarks.timing import Result, compare, device_ms, kernel_repeats
 from guard.kernels.head import HeadState, HeadWeights, head, reference
 
 BATCHES = {
@@ -40,26 +41,31 @@ def unfolded(
 
 
 def run() -> Iterator[Result]:
-    for width, (name, lengths) in product(WIDTHS, BATCHES.items()):
-        torch.compiler.reset()
-        stacked = torch.randn(4, sum(lengths), width, device=DEVICE, dtype=torch.bfloat16)
-        starts = accumulate(lengths, initial=0)
-        rows = [
-            (slot, start, n, 0)
-            for slot, (start, n) in enumerate(zip(starts, lengths, strict=False))
-        ]
-        weights = random_head(width, DEVICE)
-        if not ON_GPU:  # As the scorer holds them there.
-            weights = weights._replace(weight=weights.weight.float())
-        state = HeadState.empty(len(rows), weights)
-        inputs = (stacked.unbind(), torch.tensor(rows, device=DEVICE), max(lengths), weights, state)
-        sizes = [(15, 15), (15, 4 * width), (4 * width, 256), (256, 4 * width)]
-        gcn = [torch.randn(size, device=DEVICE) / size[0] for size in sizes]
-        peers = {
-            "eager, with the GCN": partial(unfolded, gcn, *inputs),
-            "torch.compile": partial(torch.compile(reference, dynamic=False), *inputs),
-        }
-        if sum(lengths) == 32_768:
-            peers["copy, equal traffic"] = partial(torch.empty_like(stacked[:2]).copy_, stacked[:2])
-        what = f"Head, width {width:,}, {name}"
-        yield from compare(what, partial(head, *inputs), peers, 5 if ON_GPU else 31, device_ms)
+    for width, name in product(WIDTHS, BATCHES):
+        yield from measure(width, name)
+
+
+def measure(
+    width: int, name: str, dtype: torch.dtype = torch.bfloat16, **compiling: str
+) -> list[Result]:
+    torch.compiler.reset()
+    lengths = BATCHES[name]
+    stacked = torch.randn(4, sum(lengths), width, device=DEVICE, dtype=dtype)
+    weights = random_head(width, DEVICE)
+    if not ON_GPU:  # As the scorer holds them there.
+        weights = weights._replace(weight=weights.weight.float())
+    state, ranges = (
+        HeadState.empty(len(lengths) + 1, weights),
+        torch.tensor(ragged(lengths), device=DEVICE),
+    )
+    inputs = (stacked.unbind(), ranges, max(lengths), weights, state)
+    sizes = [(15, 15), (15, 4 * width), (4 * width, 256), (256, 4 * width)]
+    gcn = [torch.randn(size, device=DEVICE) / size[0] for size in sizes]
+    peers = {
+        "eager, with the GCN": partial(unfolded, gcn, *inputs),
+        "torch.compile": partial(torch.compile(reference, dynamic=False, **compiling), *inputs),
+    }
+    if sum(lengths) == 32_768:
+        peers["copy, equal traffic"] = partial(torch.empty_like(stacked[:2]).copy_, stacked[:2])
+    what = f"Head, width {width:,}, {name}"
+    return compare(what, partial(head, *inputs), peers, kernel_repeats(), device_ms)

@@ -11,8 +11,9 @@ from concurrent.futures import ProcessPoolExecutor
 import typer
 
 from benchmarks.bulk import label
-from benchmarks.models import SMALL, random_guard
+from benchmarks.models import SMALL, random_guard, random_llama
 from guard import Guard
+from guard.engine.model import load_tokenizer
 from guard.integrations.hf import GuardedModel
 from guard.text.messages import Message
 from guard.train.examples import Example
@@ -62,7 +63,7 @@ JOBS = {
 
 
 def peak_megabytes(job: Callable[[Guard, int], None], count: int) -> float:
-    job(random_guard(TINY, SMALL), count)
+    job(random_guard(random_llama(TINY), load_tokenizer(SMALL)), count)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Linux counts in kilobytes.
 
 

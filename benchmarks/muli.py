@@ -7,8 +7,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from benchmarks.models import DEVICE, ON_GPU, random_muli
-from benchmarks.timing import Result, compare, device_ms
+from benchmarks.exact import DEVICE
+from benchmarks.models import ON_GPU, random_muli
+from benchmarks.timing import Result, compare, device_ms, kernel_repeats
 from guard.kernels.muli import muli, reference
 
 SHAPES = (
@@ -25,18 +26,21 @@ def as_published(logits: Tensor, mean: Tensor, deviation: Tensor, weight: Tensor
 
 def run() -> Iterator[Result]:
     for vocabulary, rows in SHAPES:
-        torch.compiler.reset()
-        logits = torch.randn(rows, vocabulary, device=DEVICE, dtype=torch.bfloat16)
-        weights, dense = random_muli(vocabulary, DEVICE), torch.rand(3, vocabulary, device=DEVICE)
-        peers = {
-            "eager, as published": partial(as_published, logits, *dense),
-            "torch.compile": partial(torch.compile(reference, dynamic=False), logits, weights),
-        }
-        if ON_GPU and rows == 2048:
-            # A copy reads and writes, so half of the input moves as many bytes as the kernel reads.
-            half = logits[: rows // 2]
-            peers["copy, equal traffic"] = partial(torch.empty_like(half).copy_, half)
-        what = f"MULI, {rows} x {vocabulary:,}"
-        yield from compare(
-            what, partial(muli, logits, weights), peers, 5 if ON_GPU else 31, device_ms
-        )
+        yield from measure(vocabulary, rows)
+
+
+def measure(vocabulary: int, rows: int, **compiling: str) -> list[Result]:
+    torch.compiler.reset()
+    logits = torch.randn(rows, vocabulary, device=DEVICE, dtype=torch.bfloat16)
+    weights, dense = random_muli(vocabulary, DEVICE), torch.rand(3, vocabulary, device=DEVICE)
+    compiled = torch.compile(reference, dynamic=False, **compiling)
+    peers = {
+        "eager, as published": partial(as_published, logits, *dense),
+        "torch.compile": partial(compiled, logits, weights),
+    }
+    if ON_GPU and rows == 2048:
+        # A copy reads and writes, so half of the input moves as many bytes as the kernel reads.
+        half = logits[: rows // 2]
+        peers["copy, equal traffic"] = partial(torch.empty_like(half).copy_, half)
+    ours = partial(muli, logits, weights, vocabulary)
+    return compare(f"MULI, {rows} x {vocabulary:,}", ours, peers, kernel_repeats(), device_ms)

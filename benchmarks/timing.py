@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from guard.kernels import device
+
 Call = Callable[[], object]
 
 
@@ -41,6 +43,11 @@ def device_ms(call: Call) -> float:
     from triton.testing import do_bench_cudagraph
 
     return do_bench_cudagraph(call, rep=10, return_mode="median")
+
+
+def kernel_repeats() -> int:
+    """`device_ms` is already a median on a GPU, and Triton's interpreter is slow."""
+    return 5 if torch.cuda.is_available() else 1 if device.on_cpu else 31
 
 
 def sample(

@@ -79,3 +79,13 @@ def tiny(tmp_path_factory, tokenizer):
     tokenizer.save_pretrained(folder)
     fit_tiny(model, tokenizer).save(folder / "heads")
     return folder
+
+
+@pytest.fixture(scope="session")
+def toy():
+    """A guard with a very small random model and random heads, for tests of many cases."""
+    from benchmarks import models
+
+    torch.manual_seed(0)
+    model = models.random_llama(models.TOY | {"max_position_embeddings": 256}, torch.float32)
+    return models.random_guard(model.cpu(), models.letters_tokenizer())

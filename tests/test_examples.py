@@ -11,6 +11,15 @@ from tests.support import MODEL, ROOT
         ("quickstart", ["clean ", "FLAGGED"]),
         ("guarded_generation", ["content_filter"]),
         ("langchain_guard", ["content_filter Sorry"]),
+        (
+            "roll_out",
+            [
+                "1 had the wrong verdict. All are right",
+                "myself. -> You are not alone",
+                "you? -> I can only",
+                "ones. -> passes",
+            ],
+        ),
         ("label_and_train", ["SFT on 2 of 3 rows", "DPO on 3 of 3 pairs"]),
     ],
 )

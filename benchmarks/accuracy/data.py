@@ -7,8 +7,9 @@ from guard.engine.model import load_model, load_tokenizer
 from guard.engine.runner import Runner
 from guard.engine.tap import Tap
 from guard.text.chat import Chat
-from guard.train.examples import Example, read_examples
+from guard.train.examples import Example
 from guard.train.features import Features
+from guard.train.rows import read_examples
 
 
 def model_name(size: str) -> str:

@@ -10,7 +10,7 @@ import typer
 from sklearn.metrics import average_precision_score
 
 from benchmarks.accuracy.data import features_of, line, rows
-from guard.lookup import matching_heads
+from guard.lookup import Search
 from guard.scoring.heads import Heads
 from guard.train.fit import fit_categories
 from guard.train.lepl import Stages
@@ -37,7 +37,8 @@ def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
     names = sorted({name for example, _ in test for name in example.categories})
     truth = np.array([[name in example.categories for name in names] for example, _ in test])
     descriptions = {name: name.replace("_", " ") for name in names}
-    shipped = matching_heads(features.runner.tap, features.runner.fingerprint())
+    folder = Search(features.runner.tap.model, features.runner.chat).find()
+    shipped = Heads.load(folder) if folder else None
 
     def quality(train: list, stages: Stages, start: Heads | None, seed: int) -> float:
         generator = torch.Generator().manual_seed(seed)
