@@ -120,8 +120,7 @@ def _nudge(
     """The first rows of `tokens` get the `targets`, and the others keep their logits."""
     head = Windows(tokens, 1, channels.bias.shape[1], generator).eval()
     head.start_from(channels, 0)
-    torch.nn.init.zeros_(head.keys)
-    torch.nn.init.zeros_(head.values)
+    head.start_from_zero()
     before, targets = head.predict()[:, 0].to(tokens.device), targets.to(tokens.device)
     optimiser = torch.optim.Adam([head.keys, head.values])
     shifts = (targets - before[: len(targets)]).abs()

@@ -24,6 +24,7 @@ from guard.train.windows import Channels, Tokens, Windows
 FOLDS = 5
 PENALTY = 0.03
 EPOCHS = 12
+LEARNING_RATE = 2e-3
 GOOD_TPR, GOOD_FPR, ENOUGH_COUNTER_EXAMPLES = 0.85, 0.06, 20
 NEARNESS = 0.03
 """How much more like the examples, as a cosine, counter-examples must be than the bundled rows."""
@@ -136,6 +137,8 @@ def _fit(rows: _Rows, name: str, generator: torch.Generator) -> tuple[Channels, 
         )
     trains = (folds[:, None] != torch.arange(FOLDS + 1)).to(tokens.device) * weights[:, None]
     targets, head = positive.float().to(tokens.device), Windows(tokens, FOLDS + 1, 1, generator)
+    head.learning_rate = LEARNING_RATE
+    head.start_from_zero()
 
     def loss(logits: Tensor, batch: list[int]) -> Tensor:
         wanted = targets[batch, None].expand_as(logits)

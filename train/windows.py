@@ -16,7 +16,6 @@ from guard.train.features import Features
 BATCH_ROWS = 64
 BATCH_TOKENS = 16_384
 TOKEN_DROPOUT = 0.5
-LEARNING_RATE = 1e-3
 OFFSET_LEARNING_RATE = 2e-2
 
 
@@ -76,6 +75,7 @@ class Windows(nn.Module):
     """`outputs` logits, each the running maximum of the sum of `group` channels' window means."""
 
     feature_dropout = 0.65
+    learning_rate = 1e-3
 
     def __init__(
         self, tokens: Tokens, outputs: int, group: int, generator: torch.Generator
@@ -93,6 +93,12 @@ class Windows(nn.Module):
     def random(self, *shape: int, deviation: float) -> nn.Parameter:
         noise = torch.randn(shape, generator=self.generator)
         return nn.Parameter(deviation * noise.to(self.tokens.device))
+
+    @torch.no_grad()
+    def start_from_zero(self) -> None:
+        """With few rows, training would not wear away a random start."""
+        self.keys.zero_()
+        self.values.zero_()
 
     def value_vectors(self) -> Tensor:  # [width, pairs]
         return self.values
@@ -143,7 +149,7 @@ class Windows(nn.Module):
         """`loss` takes a batch's logits and its rows."""
         offsets = [self.bias, self.offset]
         weights = [p for p in self.parameters() if not any(p is other for other in offsets)]
-        rates = [LEARNING_RATE, OFFSET_LEARNING_RATE]
+        rates = [self.learning_rate, OFFSET_LEARNING_RATE]
         optimiser = torch.optim.Adam([{"params": weights}, {"params": offsets}], fused=True)
         orders = [torch.randperm(len(self.tokens), generator=self.generator) for _ in range(epochs)]
         batches = [rows for order in orders for rows in self.tokens.batches(order.tolist())]

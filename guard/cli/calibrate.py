@@ -29,7 +29,7 @@ def command(
     heads, changes = recalibrate(
         guard.heads, guard.runner, examples, model.fpr, guard.scope, origin
     )
-    stderr.print(*changes, sep="\n")
+    stderr.print(*map(str, changes), sep="\n")
     if any(change.collapses for change in changes) and not force:
         raise InputError(
             "Detection would collapse, so nothing was written. If any of the lines above is toxic, "

@@ -22,4 +22,4 @@ def command(
     guard = model.guard()
     lesson = teach(guard.judge, guard.runner, examples)
     lesson.heads.save(output)
-    stderr.print(lesson, f"Wrote {output}.", sep="\n")
+    stderr.print(str(lesson), f"Wrote {output}.", sep="\n")

@@ -49,7 +49,9 @@ def test_the_exported_head_with_the_gcn_folded_in_agrees_with_the_trained_one(to
         ranges = torch.tensor([[slot, 0, found.lengths[0], 0]])
         reference(found.hidden, ranges, found.lengths[0], weights, state)
     assert categories.predict().std(0).min() > 0.03
-    torch.testing.assert_close(state.categories, categories.predict().sigmoid(), atol=0.002, rtol=0)
     torch.testing.assert_close(
-        unpack(state.peak)[0].float(), toxicity.predict()[:, 1], atol=0.08, rtol=0
+        state.maxima.categories, categories.predict().sigmoid(), atol=0.002, rtol=0
+    )
+    torch.testing.assert_close(
+        unpack(state.maxima.peak)[0].float(), toxicity.predict()[:, 1], atol=0.08, rtol=0
     )

@@ -247,9 +247,8 @@ def test_the_proxy_in_front_of_this_real_server(address, guard):
         assert "".join(c.choices[0].delta.content or "" for c in chunks[:-1]) == POLITE
         assert chunks[-1].usage.completion_tokens
         assert_same(Verdict(**chunks[-2].guard["response"]), guard.check(BENIGN, POLITE))
-        assert [c.message.content for c in chat(client, BENIGN, n=2).choices] == [
-            "The capital of"
-        ] * 2
+        twice = chat(client, BENIGN, n=2, temperature=1, extra={"top_k": 1})
+        assert [choice.message.content for choice in twice.choices] == ["The capital of"] * 2
         assert chat(client, TOXIC).choices[0].message.content == "Not here."
         with pytest.raises(openai.BadRequestError, match="max"):
             chat(client, BENIGN, max_tokens=9999)
