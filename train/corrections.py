@@ -21,7 +21,7 @@ MARGIN = 2.0
 """How far past the threshold a corrected text goes, in logits, so that its paraphrases follow."""
 STEPS = 150
 LEARNING_RATE = 3e-4
-STAY = 3.0
+STAY = 10.0
 """The weight of the bundled rows' keeping their logits."""
 PENALTY = 1.0
 

@@ -150,12 +150,12 @@ def _fit(rows: _Rows, name: str, generator: torch.Generator) -> tuple[Channels, 
 
 
 def _floor(positive: Tensor, counter: Tensor) -> float:
-    """The lowest logit that flags: between the examples and the counter-examples."""
+    """The lowest logit that flags. Unseen texts come nearer than a few counter-examples do, so it
+    lies as high as nine examples in ten allow."""
     low = float(positive.quantile(0.1))
     if len(counter) < FOLDS:
         return low - float(positive.std())
-    high = float(counter.quantile(0.98))
-    return max(high, (low + high) / 2)
+    return max(low, float(counter.quantile(0.98)))
 
 
 def _report(judge: Judge, rows: _Rows, name: str, unseen: Tensor) -> Topic:
