@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any
 from unittest import mock
@@ -63,12 +63,12 @@ def kernel_checks(toy: bool) -> Iterator[Check]:
 
 def job_checks(toy: bool) -> Iterator[Check]:
     """On a small random model, in float32, where all paths must agree closely."""
-    fitted: list[Guard] = []
-    yield "A fit", lambda: fitted.append(_fit())
-    yield "check and check_batch", lambda: _check_texts(*fitted)
-    yield "Guarded generate, eager", lambda: _check_generation(*fitted, {})
+    fitted = cache(_fit)
+    yield "A fit", fitted
+    yield "check and check_batch", lambda: _check_texts(fitted())
+    yield "Guarded generate, eager", lambda: _check_generation(fitted(), {})
     compiling = generation.compiled(backend="eager", mode=None) if toy else generation.compiled()
-    yield "Guarded generate, compiled", lambda: _check_generation(*fitted, compiling)
+    yield "Guarded generate, compiled", lambda: _check_generation(fitted(), compiling)
 
 
 def layer_by_layer(

@@ -145,7 +145,8 @@ def step_kernel(
 
     layers = tl.arange(0, LAYERS_PADDED)[:, None]
     parts, used = layers * SPLITS + tl.arange(0, SPLITS), layers < tl.where(sound, LAYERS, 0)
-    for step in range(length):
+    step = 0
+    while step < length:  # Triton 3.6's interpreter cannot take the `range` of a loaded number.
         part = (start + step) * LAYERS * SPLITS + parts  # [layers, splits]
         scale = tl.rsqrt(tl.sum(tl.load(squares + part, used, 0.0), 1) / WIDTH + EPSILON)[:, None]
         found, cells = products + part[:, :, None] * (2 * PAIRS) + pairs, used[:, :, None] & real
@@ -161,6 +162,7 @@ def step_kernel(
         one = tl.arange(0, 1)
         position = tl.load(row + 3) + step + one
         _record(means[None, :], one == 0, position, bound, offset, maxima, slot, CATEGORIES, NAMING)
+        step += 1
 
     tl.debug_barrier()
     places = (lines + WINDOW - length % WINDOW) % WINDOW

@@ -109,10 +109,11 @@ class Features:
         for first in range(0, len(order), 32):
             indices = order[first : first + 32]
             features = self.load([passages[index] for index in indices])
+            hidden = torch.cat([feature.hidden for feature in features])
             yield Activations(
                 passages=indices,
                 lengths=[len(feature.hidden) for feature in features],
-                hidden=torch.cat([feature.hidden for feature in features]).unbind(1),
+                hidden=hidden.to(self.runner.tap.model.dtype).unbind(1),
                 finished=[index for index in indices if self._has_logits(passages[index])],
                 logits=torch.cat([feature.logits for feature in features]),
             )
