@@ -37,12 +37,21 @@ class File(BaseModel, frozen=True, extra="forbid"):
     sha256: str | None = None
 
 
+class Join(BaseModel, frozen=True, extra="forbid"):
+    """Each row gains the columns of one row of another file."""
+
+    file: str
+    number: str
+    """The column that holds that row's number, counted from 0."""
+
+
 class Rows(BaseModel, frozen=True, extra="forbid"):
     """One selection from a source. All strings but `file` are JMESPath expressions."""
 
     file: str = "*"
     each: str = "[@]"
     """The rows inside each of the file's records."""
+    join: Join | None = None
     where: str = "`true`"
     prompt: str
     response: str | None = None
@@ -190,13 +199,21 @@ def _select(
 
 
 def _rows(rows: Rows, files: dict[str, Path]) -> Iterator[Any]:
-    columns = re.findall(r"\w+", f"{rows.prompt} {rows.each}")
+    columns = re.findall(r"\w+", f"{rows.prompt} {rows.response or ''} {rows.each}")
+    others = list(_records(files[rows.join.file], columns)) if rows.join else []
     for name, path in files.items():
         if fnmatch(name, rows.file):
-            for record in read_file(path, columns, "utf-8", lossless=False):
-                if record.error:
-                    raise InputError(f"{record.where}: {record.error}")
-                yield from (r for r in _search(rows.each, record.value) if _search(rows.where, r))
+            for record in _records(path, columns):
+                if rows.join:
+                    record = others[int(record[rows.join.number])] | record
+                yield from (r for r in _search(rows.each, record) if _search(rows.where, r))
+
+
+def _records(path: Path, columns: list[str]) -> Iterator[Any]:
+    for record in read_file(path, columns, "utf-8", lossless=False):
+        if record.error:
+            raise InputError(f"{record.where}: {record.error}")
+        yield record.value
 
 
 class _Functions(Functions):  # type: ignore[misc]
