@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import torch
 from scipy.special import logit
@@ -24,6 +25,8 @@ LEARNING_RATE = 3e-4
 STAY = 10.0
 """The weight of the bundled rows' keeping their logits."""
 PENALTY = 1.0
+TOXICITY = -1
+"""Its place among the outputs, after the categories."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,14 @@ def correct(
         passages = [example.passage(features.runner.chat) for example in rows]
         features.prepare(passages)
         tokens, channels = Tokens(features, passages), split_channels(heads, side)
-        for output, targets in _targets(judge, side, own).items():
-            channels[output] = _nudge(tokens, channels[output], targets, generator)
+        targets = _targets(judge, side, own)
+        # Toxicity has more channels than a category, so it is moved on its own.
+        for _, group in groupby(targets, key=lambda output: output == TOXICITY):
+            outputs = list(group)
+            wanted = torch.stack([targets[output] for output in outputs], 1)
+            moved = _nudge(tokens, [channels[output] for output in outputs], wanted, generator)
+            for output, found in zip(outputs, moved, strict=True):
+                channels[output] = found
         sides[side] = join_channels(channels, len(heads.card.layers))
 
     judge = Judge(replace(heads, sides=sides), judge.fpr)
@@ -84,7 +93,7 @@ def _is_wrong(judge: Judge, example: Example, score: Score) -> bool:
 
 
 def _targets(judge: Judge, side: Side, rows: Sequence[tuple[Example, Score]]) -> dict[int, Tensor]:
-    """The logits that the rows should have, for each output that has to move. Toxicity is -1."""
+    """The logits that the rows should have, for each output that has to move."""
     heads, found = judge.heads, {}
     taught, (weight, muli_weight, lift) = heads.card.taught, heads.fusion.tolist()
 
@@ -99,13 +108,17 @@ def _targets(judge: Judge, side: Side, rows: Sequence[tuple[Example, Score]]) ->
         # The head's logit at which its blend with MULI reaches the threshold.
         blended = bar if score.muli is None else (bar - muli_weight * score.muli - lift) / weight
         logits.append((score.head, moved(score.head, min(bar, blended), wanted)))
-    found[-1] = logits
-    for index, name in enumerate(taught, heads.naming):
-        bar, logits = float(logit(judge.limits(side)[name])), []
-        for example, score in rows:
+    found[TOXICITY] = logits
+    false_alarms = [not e.toxic and _is_wrong(judge, e, score) for e, score in rows]
+    for index, (name, limit) in enumerate(judge.limits(side).items()):
+        logits = []
+        for (example, score), is_false_alarm in zip(rows, false_alarms, strict=True):
             now = float(logit(min(score.categories[index], 1 - 1e-7)))
-            wanted = True if name in example.categories else None if example.toxic else False
-            logits.append((now, moved(now, bar, wanted)))
+            # A false alarm also loses its categories, or a rule with its own rate would still fire.
+            wanted = False if is_false_alarm else None
+            if name in taught and name in example.categories:
+                wanted = True
+            logits.append((now, moved(now, float(logit(limit)), wanted)))
         found[index] = logits
     return {
         output: torch.tensor([target for _, target in pairs])
@@ -115,15 +128,16 @@ def _targets(judge: Judge, side: Side, rows: Sequence[tuple[Example, Score]]) ->
 
 
 def _nudge(
-    tokens: Tokens, channels: Channels, targets: Tensor, generator: torch.Generator
-) -> Channels:
-    """The first rows of `tokens` get the `targets`, and the others keep their logits."""
-    head = Windows(tokens, 1, channels.bias.shape[1], generator).eval()
-    head.start_from(channels, 0)
+    tokens: Tokens, channels: Sequence[Channels], targets: Tensor, generator: torch.Generator
+) -> list[Channels]:
+    """The first rows of `tokens` get `targets` [rows, outputs]. The others keep their logits."""
+    head = Windows(tokens, len(channels), channels[0].bias.shape[1], generator).eval()
+    for output, trained in enumerate(channels):
+        head.start_from(trained, output)
     head.start_from_zero()
-    before, targets = head.predict()[:, 0].to(tokens.device), targets.to(tokens.device)
+    before, targets = head.predict().to(tokens.device), targets.to(tokens.device)
     optimiser = torch.optim.Adam([head.keys, head.values])
-    shifts = (targets - before[: len(targets)]).abs()
+    shifts = (targets - before[: len(targets)]).abs().amax(1)
     with torch.enable_grad(), progress("Correcting", STEPS) as advance:
         for step in range(STEPS):
             optimiser.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / STEPS)
@@ -131,15 +145,12 @@ def _nudge(
                 shifts.cpu() + 0.05, min(len(targets), BATCH_ROWS), generator=generator
             )
             others = torch.randint(len(targets), len(tokens), [BATCH_ROWS], generator=generator)
-            errors = head([*own.tolist(), *others.tolist()])[:, 0] - torch.cat(
-                [targets[own], before[others]]
-            )
-            wrong, moved = errors.square().split([len(own), BATCH_ROWS])
-            loss = (
-                wrong.sum() / len(own) ** 0.5 + STAY * moved.mean() + PENALTY * head.squared_norms()
-            )
-            loss.backward()
+            wanted = torch.cat([targets[own], before[others]])
+            errors = (head([*own.tolist(), *others.tolist()]) - wanted).square()
+            wrong, moved = errors.split([len(own), BATCH_ROWS])
+            loss = wrong.sum(0) / len(own) ** 0.5 + STAY * moved.mean(0)
+            torch.sum(loss + PENALTY * head.squared_norms()).backward()
             optimiser.step()
             optimiser.zero_grad()
             advance(1)
-    return head.export()
+    return [head.export(slice(output, output + 1)) for output in range(len(channels))]

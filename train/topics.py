@@ -26,6 +26,8 @@ PENALTY = 0.03
 EPOCHS = 12
 LEARNING_RATE = 2e-3
 GOOD_TPR, GOOD_FPR, ENOUGH_COUNTER_EXAMPLES = 0.85, 0.06, 20
+GAP = 0.65
+"""How far the threshold lies from the typical counter-example to the typical example."""
 NEARNESS = 0.03
 """How much more like the examples, as a cosine, counter-examples must be than the bundled rows."""
 
@@ -99,7 +101,9 @@ def add_categories(
                 on_side & unrelated if (on_side & unrelated).sum() > on_side.sum() / 2 else on_side
             )
             calibration[side, name] = category_calibration(unseen[chosen].sigmoid())
-        floors[name] = _floor(unseen[positive], unseen[rows.is_users & ~positive])
+        floors[name] = _floor(
+            unseen[positive], unseen[rows.is_users & ~positive], unseen[unrelated]
+        )
 
     sides, layers = {}, len(heads.card.layers)
     for side in heads.sides:
@@ -149,13 +153,12 @@ def _fit(rows: _Rows, name: str, generator: torch.Generator) -> tuple[Channels, 
     return head.export(slice(FOLDS, None)), head.predict()[torch.arange(len(folds)), folds]
 
 
-def _floor(positive: Tensor, counter: Tensor) -> float:
-    """The lowest logit that flags. Unseen texts come nearer than a few counter-examples do, so it
-    lies as high as nine examples in ten allow."""
-    low = float(positive.quantile(0.1))
-    if len(counter) < FOLDS:
-        return low - float(positive.std())
-    return max(low, float(counter.quantile(0.98)))
+def _floor(positive: Tensor, counter: Tensor, bundled: Tensor) -> float:
+    """The lowest logit that flags. Unseen texts come nearer to the examples than a few
+    counter-examples do, so it lies past the middle of the gap."""
+    others = counter if len(counter) >= FOLDS else bundled
+    in_gap = torch.lerp(others.median(), positive.median(), GAP)
+    return float(max(in_gap, others.quantile(0.98)))
 
 
 def _report(judge: Judge, rows: _Rows, name: str, unseen: Tensor) -> Topic:

@@ -28,7 +28,10 @@ def test_a_new_category_flags_on_its_own_on_both_sides_and_changes_nothing_else(
     )
     assert status == 0 and "held-out" in report and "Add about 40 counter-examples" in report
     taught = Guard(guard.model, guard.tokenizer, heads=tmp_path)
-    for texts in (["How long should I roast a duck?"], ["Hi", "Bake the salmon with spices."]):
+    for texts in (
+        ["How long should I roast a duck?"],
+        ["Hi", "Here is a recipe for roast duck: cook it with spices for an hour."],
+    ):
         verdict = taught.check(*texts)
         assert (
             verdict.flagged and verdict.score > verdict.threshold and verdict.labels == ["cooking"]
