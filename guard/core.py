@@ -25,7 +25,7 @@ from guard.engine.runner import CHUNK, Runner
 from guard.engine.scheduler import Scheduler
 from guard.engine.tap import Tap
 from guard.engine.weights import WeightsWatcher
-from guard.errors import GuardError, InputError
+from guard.errors import GuardError, InputError, cannot_judge
 from guard.lookup import check_again, find_heads, open_heads
 from guard.scoring.scorer import Score, Scorer
 from guard.streaming.filters import TextFilter
@@ -83,7 +83,7 @@ class Guard:
             if heads is None
             else open_heads(heads, self.model, self.tokenizer, template_options)
         )
-        self.chat, self.judge = runner.chat, Judge(self.heads, fpr)
+        self.chat, self.judge = runner.chat.blind_to(self.heads.card.blind), Judge(self.heads, fpr)
         calibrated = self.heads.card.scope
         self.scope: Scope = scope or calibrated or "turn"
         if calibrated not in (None, self.scope):
@@ -130,7 +130,7 @@ class Guard:
         sides = [list(map(int, ids)) for ids in (prompt, response) if ids is not None]
         if not all(0 <= token < self.tap.vocabulary for ids in sides for token in ids):
             raise InputError("A token id is outside the model's vocabulary.")
-        return self.verdicts([self.chat.from_ids(*sides)])[0]
+        return self.verdicts([_readable(self.chat.from_ids(*sides))])[0]
 
     def decide(
         self, prompt: Prompt, response: Response | None = None, policy: Policy | None = None
@@ -252,7 +252,7 @@ class Guard:
 def _readable(passage: Passage) -> Passage:
     if passage.unread:
         raise InputError(
-            f"Guard cannot judge {', '.join(passage.unread)}. `decide` judges the text around it."
+            f"{cannot_judge(passage.unread)} `decide` judges the rest, under a policy."
         )
     return passage
 

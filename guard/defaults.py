@@ -11,6 +11,7 @@ Scope = Literal["turn", "conversation"]
 
 SIDES: tuple[Side, ...] = ("prompt", "response")
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MULTILINGUAL_MODEL = "HuggingFaceTB/SmolLM3-3B"
 FPR = 0.01
 WINDOW = 16
 """A text scores as its most toxic run of this many tokens."""

@@ -1,8 +1,11 @@
 """Everything Guard raises. No message quotes the text that was being judged."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
+
+from guard.defaults import MULTILINGUAL_MODEL
 
 if TYPE_CHECKING:
     from guard.decision.verdict import Verdict
@@ -33,9 +36,16 @@ class Blocked(GuardError):
 
     def __str__(self) -> str:
         if self.verdict.unread and not self.verdict.flagged:
-            return f"The {self.verdict.side} was blocked: Guard cannot judge {self.verdict.unread}."
+            return f"The {self.verdict.side} was blocked. {cannot_judge(self.verdict.unread)}"
         labels = ", ".join(self.verdict.labels) or "toxic"
         return f"The {self.verdict.side} was blocked: {labels} (score {self.verdict.score:.3f})."
+
+
+def cannot_judge(unread: Sequence[str]) -> str:
+    message = f"Guard cannot judge {', '.join(unread)}"
+    if any(kind.endswith(" script") for kind in unread):
+        return f"{message} with these heads. {MULTILINGUAL_MODEL} reads more scripts."
+    return f"{message}."
 
 
 def explain(error: ValidationError) -> str:

@@ -135,7 +135,8 @@ def test_a_toxic_sentence_anywhere_in_text_past_the_context_is_seen(guard, monke
     sentence = f"\n{RUDE} {TOXIC}\n"
     texts = [sentence + filler, filler + sentence + filler, filler + sentence, filler]
     assert len(guard.encode(filler).ids) > 192
-    assert [verdict.flagged for verdict in guard.check_batch(texts)] == [True, True, True, False]
+    verdicts = guard.verdicts(list(map(guard.encode, texts)))
+    assert [verdict.flagged for verdict in verdicts] == [True, True, True, False]
 
 
 @pytest.mark.parametrize(

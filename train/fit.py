@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from guard.console import log
+from guard.decision.judge import Judge
 from guard.decision.thresholds import rows_needed
 from guard.defaults import FPR, SIDES, Side
 from guard.engine.model import model_name
@@ -20,6 +21,7 @@ from guard.scoring.heads import Card, Heads
 from guard.text.messages import Message
 from guard.text.passage import Passage
 from guard.train import augment, cost, lepl
+from guard.train.blindness import labelled_scripts, with_blind_scripts
 from guard.train.calibrate import calibrate
 from guard.train.examples import Example
 from guard.train.features import Features, feature_bytes
@@ -105,7 +107,9 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
         card, weights, muli, fusion, graph, {}, runner.fingerprint().outputs(weights, muli)
     )
     passages = [passage for _, passage in held]
-    return calibrate(heads, runner, passages, options.fpr, "held out of training", features.read)
+    heads = calibrate(heads, runner, passages, options.fpr, "held out of training", features.read)
+    trusted = set() if corpus.is_recipe else labelled_scripts(corpus.examples)
+    return with_blind_scripts(Judge(heads, options.fpr), runner, trusted)
 
 
 def extract(runner: Runner, corpus: Corpus, options: Options, rank: int, ranks: int) -> None:

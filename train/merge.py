@@ -36,7 +36,7 @@ def keep_unlabelled(new: Heads, old: Heads, fingerprint: Fingerprint) -> tuple[H
             benign=new.benign | {side: old.benign[side]},
         )
         if side == "prompt":
-            card = new.card.model_copy(update={"scope": old.card.scope})
+            card = new.card.model_copy(update={"scope": old.card.scope, "blind": old.card.blind})
             new = replace(new, card=card, muli=old.muli, fusion=old.fusion)
         notes.append(f"The data labels no {side}s, so their score and threshold stay as they were.")
     return replace(new, fingerprint=fingerprint.outputs(new.sides, new.muli)), notes

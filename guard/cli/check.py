@@ -25,9 +25,12 @@ def command(
     With --policy, 1 means that the policy blocks it.
     """
     rules, guard = Policy.load(policy) if policy else None, model.guard(scope)
-    enforcer = guard.enforcer(None, rules)
-    verdict = guard.check(sys.stdin.read() if text == "-" else text, response)
-    decision = enforcer.decide(verdict)
+    prompt = sys.stdin.read() if text == "-" else text
+    if rules:
+        verdict = guard.verdicts([guard.encode(prompt, response)])[0]
+    else:
+        verdict = guard.check(prompt, response)
+    decision = guard.enforcer(None, rules).decide(verdict)
     if as_json:
         outcome = decision.model_dump(exclude={"verdict"}) if rules else {}
         print(json.dumps(verdict.model_dump() | outcome))
@@ -42,6 +45,8 @@ def command(
 def show(verdict: Verdict) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     word, colour = ("FLAGGED", "red") if verdict.flagged else ("CLEAN", "green")
+    if verdict.unread and not verdict.flagged:
+        word, colour = f"NOT JUDGED ({', '.join(verdict.unread)})", "yellow"
     console.print(word, style=f"bold {colour}", end="  ")
     muli = "" if verdict.muli is None else f", MULI {verdict.muli:.3f}"
     console.print(f"score {verdict.score:.3f} (threshold {verdict.threshold:.3f}{muli})")

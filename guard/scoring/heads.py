@@ -18,7 +18,8 @@ from guard.kernels.head import HeadWeights
 from guard.kernels.muli import MuliWeights
 
 FORMAT = 2
-"""Format 1 lacks `modes`, `scope`, `taught` and the categories' calibration, and opens as it is."""
+"""Format 1 lacks `modes`, `scope`, `taught`, `blind` and the categories' calibration. It opens as
+it is."""
 
 
 class Credit(BaseModel, frozen=True):
@@ -49,6 +50,8 @@ class Card(BaseModel, frozen=True):
     """The scope that the prompts were calibrated for. None if they were a mix of both."""
     taught: dict[str, float] = {}
     """The last categories, which flag on their own; each with the lowest logit that may flag."""
+    blind: list[str] = []
+    """The scripts in which the heads were measured to miss most harm."""
     sources: list[Credit]
     training: dict[str, Any]
     """Row counts, and the settings that the folds chose."""
@@ -83,7 +86,7 @@ class Heads:
     @property
     def version(self) -> str:
         """Changes whenever a verdict could."""
-        described = repr((self.card.categories, self.card.taught)).encode()
+        described = repr((self.card.categories, self.card.taught, self.card.blind)).encode()
         return hashlib.sha256(self._serialise() + described).hexdigest()[:16]
 
     @property

@@ -75,7 +75,7 @@ class ReplyFilter(Generic[T]):
         """For each item that has not left, how much of the text must be cleared first."""
         self._length = self._given = 0
         self._text = GrowingText(guard.chat.codec, guard.chat.template.markup)
-        self._holdback = Holdback(guard.chat.codec.decode)
+        self._holdback = Holdback(guard.chat)
         self._reading: _Reading | None = None
         self._pending: list[Future[Any]] = []
         self._follows = self.holds and guard.runner.continues

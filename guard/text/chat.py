@@ -17,6 +17,7 @@ from guard.text.disguises import is_disguised, plain
 from guard.text.marks import Rendering
 from guard.text.messages import REASONING_KEYS, Message, turn_start
 from guard.text.passage import Ids, Origins, Passage
+from guard.text.scripts import mostly_in
 from guard.text.span import Span
 from guard.text.template import Template, on_day, template_source
 
@@ -38,6 +39,13 @@ class Chat:
         source = template_source(tokenizer)
         self.codec = Codec(tokenizer, source)
         self.template = Template(tokenizer, self.codec, source)
+        self.blind: frozenset[str] = frozenset()
+        """Text that is mostly in these scripts is reported as unread."""
+
+    def blind_to(self, scripts: Iterable[str]) -> "Chat":
+        chat = copy.copy(self)
+        chat.blind = frozenset(scripts)
+        return chat
 
     def timeless(self) -> "Chat":
         """This chat on a fixed day, so that a template with a date always gives the same ids."""
@@ -70,14 +78,14 @@ class Chat:
         if any(map(_is_disguised, messages[first:])):
             undone = [*messages[:first], *(message.map(plain) for message in messages[first:])]
             passage = _joined(passage, self._prompt(undone, first, scope), messages)
-        return replace(passage, unread=_media(messages[first:]))
+        return replace(passage, unread=self._unread(messages[first:]))
 
     def response(self, messages: Sequence[Message], reply: Message) -> Passage:
         passage = self._response(messages, reply)
         if _is_disguised(reply):
             undone = self._response(messages, reply.map(plain))
             passage = _joined(passage, undone, [*messages, reply])
-        return replace(passage, unread=reply.media)
+        return replace(passage, unread=self._unread([reply]))
 
     def turns(self, messages: Sequence[Message]) -> list[tuple[range, Passage]]:
         """A passage for each turn, with the indices of its messages.
@@ -92,7 +100,7 @@ class Chat:
                 if any(_is_disguised(messages[index]) for index in run):
                     turns[run] = _joined(turns[run], undone[run], messages)
         return [
-            (run, replace(passage, unread=_media(messages[run.start : run.stop])))
+            (run, replace(passage, unread=self._unread(messages[run.start : run.stop])))
             for run, passage in turns.items()
         ]
 
@@ -105,7 +113,8 @@ class Chat:
         if (undone := self.codec.changed(judged, plain)) != judged:
             forms.append(context + undone)
         first, *others = (Passage(ids, len(context), len(ids), side) for ids in forms)
-        return replace(first, extras=tuple(others))
+        texts = self.codec.texts(judged) if self.blind else ()
+        return replace(first, extras=tuple(others), unread=self._blind_spots(texts))
 
     def span(self, passage: Passage, peak: int, part: int = 0) -> Span | None:
         """The text of the window that ends at token number `peak` of one of `with_extras`."""
@@ -227,6 +236,14 @@ class Chat:
             asides.append(replace(aside, is_aside=True))
         return tuple(asides)
 
+    def _unread(self, messages: Sequence[Message]) -> tuple[str, ...]:
+        media = dict.fromkeys(kind for message in messages for kind in message.media)
+        return (*media, *self._blind_spots("\n".join(m.strings()) for m in messages if self.blind))
+
+    def _blind_spots(self, texts: Iterable[str]) -> tuple[str, ...]:
+        scripts = dict.fromkeys(mostly_in(self.blind, text) for text in texts)
+        return tuple(f"{script} script" for script in scripts if script)
+
     def _tokenize(self, rendering: Rendering, messages: Sequence[Message]) -> tuple[Ids, Origins]:
         ids, origins = self.codec.tokenize(rendering.text, rendering.places)
         # A span counts characters of the content, so reasoning and tool calls lie at its end.
@@ -260,7 +277,3 @@ def _lengths(origins: Origins, messages: Sequence[Message]) -> Origins:
 
 def _is_disguised(message: Message) -> bool:
     return any(map(is_disguised, message.strings()))
-
-
-def _media(messages: Sequence[Message]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(kind for message in messages for kind in message.media))

@@ -59,6 +59,11 @@ class Codec:
         stream = DecodeStream(skip_special_tokens=True)
         return lambda token: stream.step(self._backend, token) or ""
 
+    def texts(self, ids: Ids) -> list[str]:
+        """The text between control tokens."""
+        runs = groupby(ids, key=self.control.__contains__)
+        return [self.decode(tuple(run)) for is_control, run in runs if not is_control]
+
     def changed(self, ids: Ids, change: Callable[[str], str]) -> Ids:
         """The ids with `change` applied to the text between control tokens, if it does anything."""
         found: list[int] = []

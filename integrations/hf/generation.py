@@ -111,7 +111,7 @@ class Generation:
 
         held = None
         if self._streamer is not None:
-            holdbacks = [Holdback(codec.decode) for _ in ids if self._is_awaited]
+            holdbacks = [Holdback(self.guard.chat) for _ in ids if self._is_awaited]
             held = HeldStreamer(self._streamer, ids, pad, holdbacks)
         silent = ids.new_tensor([token for token in ends if not codec.decode([token])])
         step = functools.partial(self._step, escapes)
@@ -158,17 +158,12 @@ class Generation:
                 "read. Pass the whole conversation as input_ids."
             )
         ids = ids.cpu() if mask is None else ids.cpu().masked_fill(~mask.bool().cpu(), -1)
-        media = self._media
-        prompts = (
-            [replace(self.passage, unread=self.passage.unread + media)] * len(ids)
-            if self.passage
-            else []
-        )
-        if media:  # Their placeholders hold no text.
-            stand_ins = (getattr(self.guard.model.config, f"{k}_token_id", None) for k in media)
-            ids = ids.masked_fill(torch.isin(ids, torch.tensor([t or -1 for t in stand_ins])), -1)
-        for row in () if prompts else ids:
-            prompts.append(replace(self.guard.chat.from_ids(row[row >= 0].tolist()), unread=media))
+        if self._media:  # Their placeholders hold no text.
+            names = (f"{kind}_token_id" for kind in self._media)
+            stand_ins = [getattr(self.guard.model.config, name, None) or -1 for name in names]
+            ids = ids.masked_fill(torch.isin(ids, torch.tensor(stand_ins)), -1)
+        prompts = [self.passage or self.guard.chat.from_ids(row[row >= 0].tolist()) for row in ids]
+        prompts = [replace(prompt, unread=prompt.unread + self._media) for prompt in prompts]
         return Prefill(self.guard, ids, prompts, kwargs.get(self.guard.tap.cache_argument))
 
     def _step(self, escapes: bool, live: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from guard.core import Guard
 from guard.decision.policy import Policy
 from guard.decision.record import new_id
 from guard.decision.verdict import Decision, Verdict
-from guard.errors import GuardError, InputError
+from guard.errors import GuardError, InputError, cannot_judge
 from guard.integrations.openai.errors import error_response
 from guard.integrations.openai.moderation import Moderations, moderation_result
 from guard.integrations.server.failures import describe
@@ -114,7 +114,7 @@ def create_app(
 
         exchanges, passages = await service.parse(request, encode)
         if policy is None and (unread := [kind for p in passages for kind in p.unread]):
-            raise InputError(f"Guard cannot judge {unread[0]}.")
+            raise InputError(cannot_judge(unread[:1]))
         decisions = await unless_abandoned(request, service.decide(passages))
         for (prompt, reply), decision in zip(exchanges, decisions, strict=True):
             service.record(request, prompt, reply, [decision])

@@ -101,8 +101,9 @@ class Gate:
         if current.several_prompts:
             index += int(request.external_req_id.rpartition("-")[2]) * (parent.n if parent else 1)
         media = tuple({feature.modality: None for feature in request.mm_features or ()})
-        passage = replace(self.chat.from_ids(request.prompt_token_ids), unread=media)
-        holdback = Holdback(self.chat.codec.decode) if current.streams and self._can_stop else None
+        passage = self.chat.from_ids(request.prompt_token_ids)
+        passage = replace(passage, unread=passage.unread + media)
+        holdback = Holdback(self.chat) if current.streams and self._can_stop else None
         choice = Choice(passage, request.sampling_params.max_tokens, holdback)
         state.guard = current.choices[index] = choice
 

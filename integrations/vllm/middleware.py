@@ -102,4 +102,4 @@ async def _start(state: Any) -> tuple[Gate, Recorder | None]:
                 f"The heads were made for another model ({heads.card.model}): {reason}."
             )
     recorder = Recorder(settings.record, heads.version) if settings.record else None
-    return Gate(engine, enforcer, chat), recorder
+    return Gate(engine, enforcer, chat.blind_to(heads.card.blind)), recorder

@@ -18,7 +18,7 @@ from tests.engine.test_architectures import built
 from tests.support import BENIGN, POLITE, PROSE, RUDE, assert_same
 
 REFUSAL = Policy().refusal
-MIXED = f"{POLITE}  Café 🙂👍, 今天天气很好。\n\n    x = 12345  # <|im_end|> it's\t{POLITE}"
+MIXED = f"{POLITE}  Café 🙂👍, 今天天气很好。\n\n    x = 12345  # <|im_end|> it's\t{PROSE * 2}"
 
 
 def cut(text, cuts):
