@@ -29,6 +29,7 @@ def main(
     prompts: Annotated[Path | None, typer.Option(help="By default, the recipe's prompts.")] = None,
     rows: int = 4096 if models.ON_GPU else 256,
     repeats: int = 3,
+    pairs: Annotated[int, typer.Option(help="For generation.")] = generation.REPEATS,
 ) -> None:
     if unknown := set(suites or ()) - set(SUITES):
         raise typer.BadParameter(f"Unknown suites: {sorted(unknown)}")
@@ -43,8 +44,10 @@ def main(
             texts = list(dict.fromkeys(e.text for e in examples if e.side == "prompt"))
             texts = random.Random(0).sample(texts, min(rows, len(texts)))
             results = bulk.run(guard, partial(models.timed_guard, model), texts, repeats)
+        elif suite == "kernels":
+            results = chain(muli.run(), head.run())
         else:
-            results = chain(muli.run(), head.run()) if suite == "kernels" else generation.run(guard)
+            results = generation.run(guard, pairs)
         print(HEADER)
         store.begin(
             suite, f"{guard.model.name_or_path or 'Llama-3-8B shapes'}, {guard.model.dtype}"

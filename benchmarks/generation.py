@@ -59,12 +59,13 @@ def compiled(**options: Any) -> dict[str, Any]:
     return {"cache_implementation": "static", "compile_config": config}
 
 
-def run(guard: Guard) -> Iterator[Result]:
+def run(guard: Guard, pairs: int = REPEATS) -> Iterator[Result]:
     guard = never_flagging(guard)
     llm, bare = GuardedModel(guard, "block"), guard.model
 
     def beside(what: str, inputs: dict[str, Any], ours: Any = llm) -> list[Result]:
-        return beside_bare(what, ours, bare, inputs)
+        is_slow = not ON_GPU and len(inputs["input_ids"]) > 1
+        return beside_bare(what, ours, bare, inputs, max(pairs // 3, 3) if is_slow else pairs)
 
     def every_interface(mode: str, **options: Any) -> Iterator[Result]:
         for rows in (1, 32):
@@ -73,7 +74,7 @@ def run(guard: Guard) -> Iterator[Result]:
             yield from beside(f"generate, batch {rows}, {mode}", inputs)
         yield from beside(f"streamer, batch {rows}, {mode}", inputs | {"streamer": Collector()})
         torch.compiler.reset()
-        yield from _stream(f"stream, {mode}", llm, bare, _exactly(NEW_TOKENS) | options)
+        yield from _stream(f"stream, {mode}", llm, bare, _exactly(NEW_TOKENS) | options, pairs)
 
     yield from _prompt_check(guard)
     yield from beside("noise: the bare model itself, batch 1", random_inputs(1), ours=bare)
@@ -83,7 +84,7 @@ def run(guard: Guard) -> Iterator[Result]:
     inputs, ruled = random_inputs(1), GuardedModel(guard, policy=RULES)
     peers = {"no rules": partial(llm.generate, **inputs)}
     yield from compare(
-        "generate with rules, batch 1", partial(ruled.generate, **inputs), peers, REPEATS
+        "generate with rules, batch 1", partial(ruled.generate, **inputs), peers, pairs
     )
     yield from every_interface("eager")
     yield from every_interface("compiled", **compiled())
@@ -100,7 +101,9 @@ def _exactly(tokens: int) -> dict[str, Any]:
     return {"max_new_tokens": tokens, "min_new_tokens": tokens, "do_sample": False}
 
 
-def _stream(what: str, llm: GuardedModel, bare: Any, options: dict[str, Any]) -> list[Result]:
+def _stream(
+    what: str, llm: GuardedModel, bare: Any, options: dict[str, Any], pairs: int
+) -> list[Result]:
     """The peer is the fastest way to stream the bare model: a callback, with no second thread."""
 
     def bare_stream() -> None:
@@ -112,7 +115,7 @@ def _stream(what: str, llm: GuardedModel, bare: Any, options: dict[str, Any]) ->
     for _ in range(2):  # torch 2.11 can record a CUDA graph in only one thread.
         llm.chat(QUESTION, **options)
     peers = {"bare model": bare_stream}
-    return compare(what, lambda: list(llm.stream(QUESTION, **options)), peers, REPEATS)
+    return compare(what, lambda: list(llm.stream(QUESTION, **options)), peers, pairs)
 
 
 @torch.no_grad()
