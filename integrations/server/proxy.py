@@ -193,6 +193,8 @@ class Proxy:
             async with aclosing(stream.run(chunks)) as cleared:
                 async for chunk in cleared:
                     yield write_event(chunk)
+                    # Chunks are cleared in bursts. Only the loop can see that the client has left.
+                    await asyncio.sleep(0)
             yield DONE
         except Exception as error:
             status, message, code = describe(error)

@@ -22,6 +22,7 @@ from guard.scoring.scorer import Scorer
 
 Array = NDArray[np.int64]
 Rows = Range[Array]
+_LENGTH = Range._fields.index("length")
 
 
 class Steps:
@@ -63,14 +64,14 @@ class Steps:
         """
         rows = Range(slots, starts, lengths, self.positions[slots])
         unread = self.prompt_lengths[slots] - rows.position
-        new = slots[self._is_new[slots]]
-        self._copy(self._responses, new, np.full_like(new, self._empty))
+        if len(new := slots[self._is_new[slots]]):
+            self._copy(self._responses, new, np.full_like(new, self._empty))
 
-        skip = unread.clip(0)
+        skip = np.maximum(unread, 0)
         replies = _where(Range(slots, starts + skip, lengths - skip, skip - unread), lengths > skip)
         if len(replies.slot):
             projection = self._project("response", hidden, replies)
-            self._pool("response", self._responses, projection, np.stack(replies, 1))
+            self._pool("response", self._responses, projection, np.array(replies).T)
         waiting = rows if self._saves else _where(rows, unread > 0)
         if len(waiting.slot):
             projection = self._project("prompt", hidden, waiting)
@@ -100,7 +101,7 @@ class Steps:
             self._copy(self._prompts, rows.slot[new], sources[new])
         ready = _where(rows, ~waits) if len(new) else rows
 
-        table, ends = np.stack(ready, 1), ready.position + ready.length
+        table, ends = np.array(ready).T, ready.position + ready.length
         crosses = (ends - 1) // self._size > ready.position // self._size
         if self._saves and crosses.any():
             self._read_in_segments([Range(*row) for row in table[crosses].tolist()], projection)
@@ -154,13 +155,13 @@ class Steps:
         return project([layer[:end] for layer in hidden], self.scorer.weights(side).weight)
 
     def _pool(self, side: Side, state: HeadState, projection: Projection, ranges: Any) -> None:
-        if len(table := np.asarray(ranges, np.int64)):
-            longest = max(int(Range(*table.T).length.max()), 1)
+        if len(table := np.ascontiguousarray(ranges, np.int64)):
+            longest = max(int(table[:, _LENGTH].max()), 1)
             pool(projection, self._upload(table), longest, self.scorer.weights(side), state)
 
     def _copy(self, state: HeadState, targets: Array, sources: Array) -> None:
         if len(targets):
-            to, origin = self._upload([targets, sources])
+            to, origin = self._upload([targets, sources]).unbind()
             for part in state.tensors:
                 part.index_copy_(0, to, part.index_select(0, origin))
 
@@ -172,4 +173,4 @@ class Steps:
 
 
 def _where(rows: Rows, chosen: NDArray[np.bool_]) -> Rows:
-    return Range(*(column[chosen] for column in rows))
+    return rows if chosen.all() else Range(*(column[chosen] for column in rows))
