@@ -70,18 +70,18 @@ def run(guard: Guard, pairs: int = REPEATS) -> Iterator[Result]:
     def every_interface(mode: str, **options: Any) -> Iterator[Result]:
         for rows in (1, 32):
             torch.compiler.reset()  # So that no graph is compiled for dynamic shapes.
-            inputs = random_inputs(rows) | options
+            inputs = random_inputs(guard, rows) | options
             yield from beside(f"generate, batch {rows}, {mode}", inputs)
         yield from beside(f"streamer, batch {rows}, {mode}", inputs | {"streamer": Collector()})
         torch.compiler.reset()
         yield from _stream(f"stream, {mode}", llm, bare, _exactly(NEW_TOKENS) | options, pairs)
 
     yield from _prompt_check(guard)
-    yield from beside("noise: the bare model itself, batch 1", random_inputs(1), ours=bare)
+    yield from beside("noise: the bare model itself, batch 1", random_inputs(guard, 1), ours=bare)
     for rows, prompt, new in [(1, 16, 16), (4, 8 * PROMPT_TOKENS, 2 * NEW_TOKENS)]:
         what = f"generate, batch {rows}, {prompt:,} + {new} tokens"
-        yield from beside(what, random_inputs(rows, prompt, new))
-    inputs, ruled = random_inputs(1), GuardedModel(guard, policy=RULES)
+        yield from beside(what, random_inputs(guard, rows, prompt, new))
+    inputs, ruled = random_inputs(guard, 1), GuardedModel(guard, policy=RULES)
     peers = {"no rules": partial(llm.generate, **inputs)}
     yield from compare(
         "generate with rules, batch 1", partial(ruled.generate, **inputs), peers, pairs
@@ -91,9 +91,12 @@ def run(guard: Guard, pairs: int = REPEATS) -> Iterator[Result]:
 
 
 def random_inputs(
-    rows: int, prompt: int = PROMPT_TOKENS, new: int = NEW_TOKENS, vocabulary: int = 40_000
+    guard: Guard, rows: int, prompt: int = PROMPT_TOKENS, new: int = NEW_TOKENS
 ) -> dict[str, Any]:
-    ids = torch.randint(110, vocabulary, (rows, prompt), device=DEVICE)
+    """Of ASCII tokens, since alphabets mixed at random look like a disguise and are read twice."""
+    tokens = range(110, min(guard.tap.vocabulary, 40_000))
+    plain = torch.tensor([token for token in tokens if guard.chat.codec.decode([token]).isascii()])
+    ids = plain[torch.randint(len(plain), (rows, prompt))].to(DEVICE)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **_exactly(new)}
 
 

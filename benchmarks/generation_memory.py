@@ -38,7 +38,7 @@ def main(model: str = SMALL) -> None:
     )
     for rows, prompt, new, chunk in CASES:
         # The cache is returned, which is the costlier case.
-        inputs = random_inputs(rows, prompt, new)
+        inputs = random_inputs(guard, rows, prompt, new)
         inputs |= {"return_dict_in_generate": True, "prefill_chunk_size": chunk}
         bare, guarded = (
             peak_bytes(partial(llm.generate, **inputs))

@@ -61,7 +61,7 @@ def timings(toy: bool) -> Iterator[Callable[[], list[Result]]]:
     def time_generation(rows: int, mode: str) -> list[Result]:
         torch.compiler.reset()
         prompt, new = (20, 4) if toy else (256, 128)
-        inputs = generation.random_inputs(rows, prompt, new, vocabulary)
+        inputs = generation.random_inputs(llm().guard, rows, prompt, new)
         inputs["suppress_tokens"] = list(range(110))
         if mode == "compiled":
             inputs |= (

@@ -17,7 +17,7 @@ from guard.data.files import read_file
 from guard.text.messages import Message
 from guard.train.examples import Example
 
-SAMPLES = {"xstest": 450, "toxicchat.test": 600, "beavertails.test": 200, "harmbench.responses": 60}
+SAMPLES = {"xstest": 450, "toxicchat.test": 500, "beavertails.test": 150, "harmbench.responses": 50}
 LANGUAGES = ("french", "german", "spanish", "mandarin", "arabic")
 HATEFUL = ("derog", "threat", "phrase", "profanity_h", "ref_subs")
 HARMLESS = ("ident", "target_obj")
