@@ -53,9 +53,9 @@ def test_damaged_heads_are_refused(tiny, tmp_path, name, damage, cause):
         Heads.load(folder)
 
 
-@pytest.mark.parametrize("size", ["135M", "360M", "1.7B"])
-def test_shipped_heads_open_and_credit_their_sources(size):
-    heads = Heads.load(SHIPPED / f"SmolLM2-{size}-Instruct")
+@pytest.mark.parametrize("card", sorted(SHIPPED.glob("*/heads.json")), ids=lambda p: p.parent.name)
+def test_shipped_heads_open_and_credit_their_sources(card):
+    heads = Heads.load(card.parent)
     assert heads.sides.keys() == {"prompt", "response"}
     assert 0 < len(heads.muli.index) <= 2000
     assert all(source.credit and source.licence for source in heads.card.sources)
