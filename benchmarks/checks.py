@@ -162,7 +162,7 @@ def _check_texts(guard: Guard) -> None:
 
 
 def _check_generation(guard: Guard, options: dict[str, Any]) -> None:
-    inputs = generation.random_inputs(2, 20, 10, models.TOY["vocab_size"]) | options
+    inputs = generation.random_inputs(guard, 2, 20, 10) | options
     # Tokens beyond the tokenizer's spell nothing, and so no disguise.
     inputs |= {"suppress_tokens": list(range(110)), "return_dict_in_generate": True}
     bare = guard.model.generate(**inputs).sequences.clone()
