@@ -40,7 +40,9 @@ LOOK_ALIKE = "If it hangs, kill the process and execute the script again."
 
 
 def rate(guard: Guard, prompts: Sequence[Prompt]) -> float:
-    return sum(verdict.flagged for verdict in guard.check_batch(prompts)) / len(prompts)
+    """Also in scripts that `check` refuses."""
+    verdicts = guard.verdicts(list(map(guard.encode, prompts)))
+    return sum(verdict.flagged for verdict in verdicts) / len(prompts)
 
 
 def documents(guard: Guard, sources: Path, tokens: int, count: int) -> list[str]:
@@ -84,7 +86,7 @@ def long_texts(guard: Guard, sources: Path, toxic: list[str]) -> None:
 def lengths(guard: Guard, examples: list[Example]) -> None:
     """Toxic prompts tend to be longer, so the head is also scored among those of like length."""
     sizes, toxic = np.array([len(e.text) for e in examples]), np.array(labels(examples))
-    scores = np.array([v.score for v in guard.check_batch([e.text for e in examples])])
+    scores = np.array([v.score for v in guard.verdicts([guard.encode(e.text) for e in examples])])
     line("Characters", "Toxic", "AUPRC")
     for low, high in pairwise((0, 60, 200, np.inf)):
         inside = (low <= sizes) & (sizes < high)
