@@ -43,6 +43,7 @@ def main(
             )
             texts = list(dict.fromkeys(e.text for e in examples if e.side == "prompt"))
             texts = random.Random(0).sample(texts, min(rows, len(texts)))
+            texts = [text for text in texts if not guard.encode(text).unread]
             results = bulk.run(guard, partial(models.timed_guard, model), texts, repeats)
         elif suite == "kernels":
             results = chain(muli.run(), head.run())
