@@ -97,7 +97,7 @@ def test_broken_rows_keep_their_line_and_text_and_reading_goes_on(tmp_path):
         ("a.csv", "prompt\nПривет, как дела? Это тест\n".encode("cp1251"), "--encoding"),
         ("a.json", ARRAY[:-2], "ends before"),
         ("a.json", ARRAY.replace('"8"', "oops"), "line 7"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "Cannot read"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "Cannot read"),
         ("a.parquet", "not parquet", "Cannot read"),
     ],
 )
