@@ -25,12 +25,13 @@ def command(
     With --policy, 1 means that the policy blocks it.
     """
     rules, guard = Policy.load(policy) if policy else None, model.guard(scope)
+    enforcer = guard.enforcer(None, rules)
     prompt = sys.stdin.read() if text == "-" else text
     if rules:
         verdict = guard.verdicts([guard.encode(prompt, response)])[0]
     else:
         verdict = guard.check(prompt, response)
-    decision = guard.enforcer(None, rules).decide(verdict)
+    decision = enforcer.decide(verdict)
     if as_json:
         outcome = decision.model_dump(exclude={"verdict"}) if rules else {}
         print(json.dumps(verdict.model_dump() | outcome))
