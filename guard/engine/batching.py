@@ -1,6 +1,6 @@
 """Lays sequences out in rows and batches so that little is padded and nothing is read twice."""
 
-from bisect import bisect_right
+from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,8 +10,9 @@ from guard.text.passage import Ids
 MIN_SHARED = 8
 # ...and the row stays below this size, or below twice the length of the sequence.
 SMALL_TREE = 256
-# The cache and packing need an explicit mask, which costs a longer row more than they save.
-MASKED_ROW = 512
+# The cache and packing need an explicit mask, which costs more than they save in a row that is
+# longer than this, and than so many times the cached opening.
+MASKED_ROW, MASKED_OPENINGS = 512, 6
 
 
 @dataclass
@@ -69,7 +70,7 @@ def build_trees(sequences: Iterable[Ids], opening: Ids, limit: int) -> list[Tree
     for ids in sorted(sequences):
         shared = common_length(previous, ids)
         if not trees or not _joins(trees[-1], len(ids), shared, len(opening), limit):
-            short = len(opening) < len(ids) <= min(limit, MASKED_ROW)
+            short = len(opening) < len(ids) <= _longest_masked(len(opening), limit)
             shared = len(opening) if short and ids[: len(opening)] == opening else 0
             trees.append(Tree(skip=shared))
         trees[-1].add(ids, shared)
@@ -90,16 +91,18 @@ def batches(trees: list[Tree], budget: int, limit: int) -> Iterator[list[Tree]]:
         waiting = sorted((tree for tree in reversed(trees) if tree.skip == skip), key=len)
         while waiting:
             batch, padding = [waiting.pop()], 0
+            widest = _longest_masked(skip, limit) - skip
+            # Each row holds a copy of the cached opening, so a long one calls for fewer rows.
+            _fill(batch[0], waiting, min(skip // 2, widest))
             width = len(batch[0])
             while waiting and (len(batch) + 1) * width <= budget:
                 row = waiting.pop()
-                if skip + width <= min(limit, MASKED_ROW):
-                    while fitting := bisect_right(waiting, width - len(row), key=len):
-                        row.graft(waiting.pop(fitting - 1))
+                if width <= widest:
+                    _fill(row, waiting, width)
                 padding += width - len(row)
                 # One more pass costs about as much as a twelfth of the budget in padding.
                 if padding > budget // 12:
-                    waiting.append(row)
+                    insort(waiting, row, key=len)
                     break
                 batch.append(row)
             yield batch
@@ -124,6 +127,16 @@ def windows(length: int, context: int, opening: int) -> Iterator[tuple[int, int,
 def common_length(first: Ids, second: Ids) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _longest_masked(opening: int, limit: int) -> int:
+    return min(limit, max(MASKED_ROW, MASKED_OPENINGS * opening))
+
+
+def _fill(row: Tree, waiting: list[Tree], width: int) -> None:
+    """Graft on the longest trees that fit. `waiting` is sorted by length."""
+    while fitting := bisect_right(waiting, width - len(row), key=len):
+        row.graft(waiting.pop(fitting - 1))
 
 
 def _joins(tree: Tree, length: int, shared: int, opening: int, limit: int) -> bool:
