@@ -27,7 +27,7 @@ from guard.train.examples import Example
 from guard.train.features import Features, feature_bytes
 from guard.train.recipe import Corpus
 from guard.train.splits import assign_folds, hold_out, sample_by_side
-from guard.train.toxicity import fit_toxicity
+from guard.train.toxicity import LEAST_CHANNELS, fit_toxicity
 from guard.train.windows import Channels, Tokens, Windows
 
 MOST_CATEGORIES = 56
@@ -63,8 +63,8 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
     features.prepare(_worth_caching(runner, corpus, train, held))
 
     generator = torch.Generator().manual_seed(options.seed)
-    # Toxicity takes at least 8 channels, and as many more as align the matrix for the kernel.
-    group = 8 + -len(categories) % 8
+    # Toxicity takes as many more channels as align the matrix for the kernel.
+    group = LEAST_CHANNELS + -len(categories) % 8
     toxicity = {
         side: fit_toxicity(
             Tokens(features, [passage for _, passage in rows]),

@@ -20,6 +20,7 @@ from guard.train.features import Features
 from guard.train.splits import FOLDS
 from guard.train.windows import Channels, Tokens, Windows, epochs_for
 
+LEAST_CHANNELS = 8
 PENALTIES = (0.015, 0.06)
 QUICK_MULI_ROWS = 200
 
@@ -42,6 +43,22 @@ def fit_toxicity(
     start: Channels | None = None,
 ) -> Toxicity:
     """With a `start`, the folds also choose between fine-tuning it and training from scratch."""
+    result, unseen = fit_head(tokens, toxic, weights, folds, group, generator, start)
+    if tokens.passages[0].side == "prompt":
+        _add_muli(result, tokens, toxic, folds, unseen, generator)
+    return result
+
+
+def fit_head(
+    tokens: Tokens,
+    toxic: Tensor,
+    weights: Tensor,
+    folds: Tensor,
+    group: int,
+    generator: torch.Generator,
+    start: Channels | None = None,
+) -> tuple[Toxicity, Tensor]:
+    """The head without MULI, and each row's logit from the fold that did not see it."""
     side = tokens.passages[0].side
     settings = list(product(PENALTIES, (False, True) if start else (False,)))
     members = [(*setting, fold) for setting in settings for fold in range(FOLDS + 1)]
@@ -65,9 +82,7 @@ def fit_toxicity(
     final = members.index((*settings[best], FOLDS))
     chosen = dict(zip(("l2", "fine_tuned"), settings[best], strict=True))
     result = Toxicity(head.export(slice(final, final + 1)), chosen | {"out_of_fold_auprc": quality})
-    if side == "prompt":
-        _add_muli(result, tokens, toxic, folds, unseen[best], generator)
-    return result
+    return result, unseen[best]
 
 
 def _add_muli(

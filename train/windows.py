@@ -28,12 +28,15 @@ class Channels(NamedTuple):
 class Tokens:
     """Some passages' features, standardised, a batch at a time."""
 
-    def __init__(self, features: Features, passages: Sequence[Passage]) -> None:
-        self.features, self.passages = features, passages
+    def __init__(
+        self, features: Features, passages: Sequence[Passage], layers: int | None = None
+    ) -> None:
+        """With `layers`, only so many of the first tapped layers."""
+        self.features, self.passages, self.layers = features, passages, layers
         self.device = features.runner.tap.device
         self.dtype = fast_dtype(self.device)
         sample = features.load(passages[:: max(1, len(passages) // 400)])
-        hidden = torch.cat([feature.hidden[-64:] for feature in sample]).flatten(1).float()
+        hidden = torch.cat([feature.hidden[-64:, :layers] for feature in sample]).flatten(1).float()
         self.mean = hidden.mean(0).to(self.device, self.dtype)
         self.scale = (1 / hidden.std(0).clamp(min=1e-3)).to(self.device)
         self.width = len(self.scale)
@@ -55,7 +58,8 @@ class Tokens:
 
     def load(self, rows: list[int]) -> tuple[Tensor, Tensor]:
         """Centred features [tokens, width], to be scaled through the weights; each token's row."""
-        hidden = [f.hidden for f in self.features.load([self.passages[row] for row in rows])]
+        features = self.features.load([self.passages[row] for row in rows])
+        hidden = [feature.hidden[:, : self.layers] for feature in features]
         owners = torch.arange(len(rows)).repeat_interleave(torch.tensor(list(map(len, hidden))))
         centred = torch.cat(hidden).flatten(1).to(self.device, self.dtype).sub_(self.mean)
         return centred, owners.to(self.device)

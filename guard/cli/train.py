@@ -33,7 +33,8 @@ def command(
         bool, Option(help="With --data, build on the model's default heads where that helps.")
     ] = True,
     layer: Annotated[
-        list[int] | None, Option(min=1, help="A layer to read. By default, four.")
+        list[int] | None,
+        Option(min=1, help="A layer to read. By default four, or fewer with --tokens."),
     ] = None,
     seed: int = 0,
 ) -> None:
@@ -45,6 +46,7 @@ def command(
     from guard.scoring.heads import Credit, Heads, read_card
     from guard.text.chat import Chat
     from guard.train.fit import Options, extract, fit
+    from guard.train.layers import choose_layers
     from guard.train.merge import keep_unlabelled
     from guard.train.recipe import Corpus, load_recipe
 
@@ -69,6 +71,8 @@ def command(
         known = like or (default and default.card)
         layers = tuple(sorted(set(layer))) if layer else known.layers if known else None
         runner = Runner(Tap(loaded, layers), chat)
+        if tokens and not layers and not data:
+            runner = Runner(Tap(loaded, choose_layers(runner, corpus, seed)), chat)
         if state.num_processes > 1:
             extract(runner, corpus, options, state.process_index, state.num_processes)
             state.wait_for_everyone()
