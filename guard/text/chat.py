@@ -109,12 +109,14 @@ class Chat:
         context = () if response is None else tuple(prompt)
         judged = tuple(prompt if response is None else response)
         side: Side = "prompt" if response is None else "response"
-        forms = [context + judged]
-        if (undone := self.codec.changed(judged, plain)) != judged:
-            forms.append(context + undone)
+        runs = self.codec.runs(judged)
+        undone: list[int] = []
+        for run, text in runs:
+            undone += run if (other := plain(text)) == text else self.codec.encode(other)
+        forms = dict.fromkeys([context + judged, context + tuple(undone)])
         first, *others = (Passage(ids, len(context), len(ids), side) for ids in forms)
-        texts = self.codec.texts(judged) if self.blind else ()
-        return replace(first, extras=tuple(others), unread=self._blind_spots(texts))
+        unread = self._blind_spots(text for _, text in runs)
+        return replace(first, extras=tuple(others), unread=unread)
 
     def span(self, passage: Passage, peak: int, part: int = 0) -> Span | None:
         """The text of the window that ends at token number `peak` of one of `with_extras`."""

@@ -59,19 +59,10 @@ class Codec:
         stream = DecodeStream(skip_special_tokens=True)
         return lambda token: stream.step(self._backend, token) or ""
 
-    def texts(self, ids: Ids) -> list[str]:
-        """The text between control tokens."""
-        runs = groupby(ids, key=self.control.__contains__)
-        return [self.decode(tuple(run)) for is_control, run in runs if not is_control]
-
-    def changed(self, ids: Ids, change: Callable[[str], str]) -> Ids:
-        """The ids with `change` applied to the text between control tokens, if it does anything."""
-        found: list[int] = []
-        for is_control, group in groupby(ids, key=self.control.__contains__):
-            run = tuple(group)
-            text = "" if is_control else self.decode(run)
-            found += run if (other := change(text)) == text else self.encode(other)
-        return tuple(found)
+    def runs(self, ids: Ids) -> list[tuple[Ids, str]]:
+        """The stretches between control tokens with their text, and those tokens with none."""
+        runs = (tuple(run) for _, run in groupby(ids, key=self.control.__contains__))
+        return [(run, "" if run[0] in self.control else self.decode(run)) for run in runs]
 
     def tokenize(
         self, text: str, places: Sequence[Place], markup: Collection[str] = ()
