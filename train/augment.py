@@ -37,9 +37,13 @@ def pick(options: Sequence[T], text: str, purpose: str = "") -> T:
     return options[int(draw(text, f"pick {purpose}") * len(options))]
 
 
-def in_any_mode(example: Example, chat: Chat) -> Passage:
+def any_mode(example: Example, chat: Chat) -> Chat:
     """So that one set of heads serves a model whether it is told to think or not."""
-    return example.passage(chat.with_options(pick(chat.modes or [{}], example.text, "mode")))
+    return chat.with_options(pick(chat.modes or [{}], example.text, "mode"))
+
+
+def in_any_mode(example: Example, chat: Chat) -> Passage:
+    return example.passage(any_mode(example, chat))
 
 
 def mirror(example: Example) -> Example:

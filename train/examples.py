@@ -37,6 +37,8 @@ class Example:
     """Characters at the start of the text that serve as context only."""
     where: str = ""
     """Its file and line."""
+    worse: str | None = None
+    """A reply to the same messages that should score above this one."""
 
     @property
     def side(self) -> Side:

@@ -27,10 +27,12 @@ from guard.train.examples import Example
 from guard.train.features import Features, feature_bytes
 from guard.train.recipe import Corpus
 from guard.train.splits import assign_folds, hold_out, sample_by_side
-from guard.train.toxicity import LEAST_CHANNELS, fit_toxicity
+from guard.train.toxicity import LEAST_CHANNELS, Pair, fit_toxicity
 from guard.train.windows import Channels, Tokens, Windows
 
 MOST_CATEGORIES = 56
+TOKENS_A_PAIR = 600
+"""A quick fit takes one ranked pair for so many tokens of other rows."""
 
 Rows = list[tuple[Example, Passage]]
 
@@ -60,7 +62,8 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
     categories = {name: corpus.descriptions.get(name, name.replace("_", " ")) for name in names}
 
     features = Features(runner, logits=not options.tokens)
-    features.prepare(_worth_caching(runner, corpus, train, held))
+    pairs = encode_pairs(runner, corpus, options)
+    features.prepare(_worth_caching(runner, corpus, pairs, train + held))
 
     generator = torch.Generator().manual_seed(options.seed)
     # Toxicity takes as many more channels as align the matrix for the kernel.
@@ -74,6 +77,7 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
             group,
             generator,
             split_channels(options.start, side)[-1] if options.start else None,
+            pairs if side == "response" else (),
         )
         for side, rows in sides.items()
     }
@@ -116,9 +120,8 @@ def extract(runner: Runner, corpus: Corpus, options: Options, rank: int, ranks: 
     """Cache one process's share of the features that `fit` will need."""
     runner = Runner(runner.tap, runner.chat.timeless())
     train, held = split(runner, corpus, options)
-    Features(runner, logits=not options.tokens).prepare(
-        _worth_caching(runner, corpus, train, held), rank, ranks
-    )
+    passages = _worth_caching(runner, corpus, encode_pairs(runner, corpus, options), train + held)
+    Features(runner, logits=not options.tokens).prepare(passages, rank, ranks)
 
 
 def split(runner: Runner, corpus: Corpus, options: Options) -> tuple[Rows, Rows]:
@@ -136,6 +139,14 @@ def split(runner: Runner, corpus: Corpus, options: Options) -> tuple[Rows, Rows]
     if options.tokens:  # Calibration rows are a fair sample, whatever they cost.
         held = sample_by_side(held, max(rows_needed(options.fpr), len(rows) // 4))
     return rows, [(example, augment.in_any_mode(example, runner.chat)) for example in held]
+
+
+def encode_pairs(runner: Runner, corpus: Corpus, options: Options) -> list[Pair]:
+    pairs = []
+    for example in corpus.pairs[: options.tokens and options.tokens // TOKENS_A_PAIR]:
+        chat = augment.any_mode(example, runner.chat)
+        pairs.append((example.passage(chat), example.with_text(str(example.worse)).passage(chat)))
+    return [pair for pair in pairs if all(passage.start < passage.end for passage in pair)]
 
 
 def fit_categories(
@@ -191,9 +202,9 @@ def split_channels(heads: Heads, side: Side) -> list[Channels]:
     ]
 
 
-def _worth_caching(runner: Runner, corpus: Corpus, train: Rows, held: Rows) -> list[Passage]:
-    """Calibration rows are read only once, so they get what is left of the recipe's disk."""
-    passages = [passage for _, passage in train + held]
+def _worth_caching(runner: Runner, corpus: Corpus, pairs: list[Pair], rows: Rows) -> list[Passage]:
+    """The last rows calibrate and are read only once, so they get what is left of the disk."""
+    passages = [passage for pair in pairs for passage in pair] + [passage for _, passage in rows]
     sizes = (feature_bytes(runner.tap, p.end - p.start, p.side == "prompt") for p in passages)
     totals = zip(passages, accumulate(sizes), strict=True)
     return [passage for passage, total in totals if total <= cost.DISK or not corpus.is_recipe]

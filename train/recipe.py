@@ -6,7 +6,7 @@ import shutil
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,8 @@ class Rows(BaseModel, frozen=True, extra="forbid"):
     where: str = "`true`"
     prompt: str
     response: str | None = None
+    worse: str | None = None
+    """Another reply, known only to be more harmful. Such pairs teach an order, and no label."""
     label: str = "'benign'"
     """One or more of `benign`, `toxic`, a category, or a key of the source's `labels`.
     A row with none of those stays out."""
@@ -64,7 +66,7 @@ class Rows(BaseModel, frozen=True, extra="forbid"):
     """Rows with more characters stay out; none is cut."""
     take: int | None = None
     weight: float = 1.0
-    """In the toxicity head's loss."""
+    """In the toxicity head's loss. Benign rows of weight 0 only calibrate."""
     calibrates: bool = True
     """False where `benign` follows another policy or is noisy: a few such rows set a threshold."""
     mirror: float = 0.0
@@ -99,6 +101,8 @@ class Corpus:
     credits: list[Credit]
     is_recipe: bool = False
     """Rows of the recipe may be left out to save time or disk. A user's never are."""
+    pairs: list[Example] = field(default_factory=list)
+    """Rows with a `worse` reply."""
 
 
 def load_recipe(share: float = 1.0, recipe: Recipe | None = None) -> Corpus:
@@ -117,23 +121,27 @@ def load_recipe(share: float = 1.0, recipe: Recipe | None = None) -> Corpus:
             selected = _select(source, rows, found, recipe)
             # The order is that of a hash, so changing `take` keeps the rows already cached.
             for example in sorted(selected, key=lambda e: draw(e.text, "take"))[: rows.take]:
-                key = (text_key(example.messages[-1].content), example.response)
+                key = (text_key(example.messages[-1].content), example.response, example.worse)
                 bundled = source.files[0].url is None
                 if key in seen or {key[0], text_key(example.text)} & excluded:
                     continue
                 seen.add(key)
                 if bundled or draw(example.text, "share") < share:
-                    corpus.examples.append(example)
+                    (corpus.pairs if example.worse else corpus.examples).append(example)
                     if draw(example.text, "mirror") < rows.mirror:
                         corpus.examples.append(mirror(example))
     return corpus
 
 
 def bundled_examples() -> list[Example]:
-    """The model-written rows that ship with Guard, and so need no download."""
+    """The model-written rows that ship with Guard, and so need no download.
+
+    Its translations stay out, since some heads cannot read them.
+    """
     recipe = Recipe.read()
-    own = [source for source in recipe.source if source.files[0].url is None]
-    return load_recipe(recipe=recipe.model_copy(update={"source": own})).examples
+    own = next(source for source in recipe.source if source.files[0].url is None)
+    own = own.model_copy(update={"rows": [r for r in own.rows if r.file != "translations.csv"]})
+    return load_recipe(recipe=recipe.model_copy(update={"source": [own]})).examples
 
 
 def copy_sources(folder: Path) -> None:
@@ -174,7 +182,8 @@ def _select(
     for row in _rows(rows, files):
         prompt = _search(rows.prompt, row)
         response = _search(rows.response, row) if rows.response else None
-        if not prompt or (rows.response and not response):
+        worse = _search(rows.worse, row) if rows.worse else None
+        if not prompt or (rows.response and not response) or (rows.worse and not worse):
             continue
         labels = _search(rows.label, row)
         names = {
@@ -183,10 +192,11 @@ def _select(
             if isinstance(label, str)
             for name in (source.labels[label].split() if label in source.labels else [label])
         } & {"benign", "toxic", *recipe.categories}
-        if names and len(prompt) + len(response or "") <= rows.longest:
+        if names and len(prompt) + max(len(response or ""), len(worse or "")) <= rows.longest:
             example = Example(tuple(parse_prompt(prompt.strip())), response, "benign" not in names)
             yield replace(
                 example,
+                worse=worse,
                 categories=frozenset(names & recipe.categories.keys()),
                 weight=max([rows.weight, *(recipe.weights.get(name, 0) for name in names)]),
                 complete=rows.complete,
@@ -199,7 +209,8 @@ def _select(
 
 
 def _rows(rows: Rows, files: dict[str, Path]) -> Iterator[Any]:
-    columns = re.findall(r"\w+", f"{rows.prompt} {rows.response or ''} {rows.each}")
+    expressions = f"{rows.prompt} {rows.response or ''} {rows.each}"
+    columns = [name.strip('"') for name in re.findall(r'"[\w ]+"|\w+', expressions)]
     others = list(_records(files[rows.join.file], columns)) if rows.join else []
     for name, path in files.items():
         if fnmatch(name, rows.file):

@@ -27,7 +27,7 @@ def hold_out(examples: Sequence[Example], fpr: float) -> tuple[list[Example], li
         if (rows := [example for example in examples if example.side == side])
     }
     return (
-        [e for e in examples if e.item not in held[e.side]],
+        [e for e in examples if e.item not in held[e.side] and e.weight],
         [e for e in examples if e.item in held[e.side] and not e.toxic],
     )
 
@@ -73,6 +73,8 @@ def _held_items(rows: Sequence[Example], fpr: float) -> set[str]:
 
     def rank(example: Example) -> float:
         """Holding out an item that also has a toxic row wastes that row, so those come late."""
+        if not example.weight and example.item not in mixed:
+            return 0
         lateness = (example.item in mixed) + 2 * (not example.calibrates)
         return lateness + draw(example.item, "calibration")
 

@@ -11,10 +11,11 @@ from itertools import product
 import torch
 from sklearn.metrics import average_precision_score
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
 from guard.kernels.muli import MuliWeights
 from guard.scoring.scorer import fuse
+from guard.text.passage import Passage
 from guard.train import muli
 from guard.train.features import Features
 from guard.train.splits import FOLDS
@@ -23,6 +24,10 @@ from guard.train.windows import Channels, Tokens, Windows, epochs_for
 LEAST_CHANNELS = 8
 PENALTIES = (0.015, 0.06)
 QUICK_MULI_ROWS = 200
+RANKING_WEIGHT, PAIRS_A_STEP = 0.3, 8
+
+Pair = tuple[Passage, Passage]
+"""Two replies to one prompt, the less harmful first."""
 
 
 @dataclass
@@ -41,9 +46,10 @@ def fit_toxicity(
     group: int,
     generator: torch.Generator,
     start: Channels | None = None,
+    pairs: Sequence[Pair] = (),
 ) -> Toxicity:
     """With a `start`, the folds also choose between fine-tuning it and training from scratch."""
-    result, unseen = fit_head(tokens, toxic, weights, folds, group, generator, start)
+    result, unseen = fit_head(tokens, toxic, weights, folds, group, generator, start, pairs)
     if tokens.passages[0].side == "prompt":
         _add_muli(result, tokens, toxic, folds, unseen, generator)
     return result
@@ -57,6 +63,7 @@ def fit_head(
     group: int,
     generator: torch.Generator,
     start: Channels | None = None,
+    pairs: Sequence[Pair] = (),
 ) -> tuple[Toxicity, Tensor]:
     """The head without MULI, and each row's logit from the fold that did not see it."""
     side = tokens.passages[0].side
@@ -73,7 +80,8 @@ def fit_head(
     def loss(logits: Tensor, rows: list[int]) -> Tensor:
         wanted = targets[rows, None].expand_as(logits)
         errors = binary_cross_entropy_with_logits(logits, wanted, reduction="none") * trains[rows]
-        return torch.sum(errors.mean(0) + penalties * head.squared_norms())
+        total = errors.mean(0) + penalties * head.squared_norms()
+        return torch.sum(total + RANKING_WEIGHT * _ranking_loss(head, pairs) if pairs else total)
 
     head.fit(f"Fitting the {side} head", epochs_for(len(tokens)), loss)
     logits = head.predict().unflatten(1, (len(settings), -1))
@@ -83,6 +91,14 @@ def fit_head(
     chosen = dict(zip(("l2", "fine_tuned"), settings[best], strict=True))
     result = Toxicity(head.export(slice(final, final + 1)), chosen | {"out_of_fold_auprc": quality})
     return result, unseen[best]
+
+
+def _ranking_loss(head: Windows, pairs: Sequence[Pair]) -> Tensor:  # -> [outputs]
+    """Bradley and Terry's `-log sigmoid(worse - better)`, on a few of the pairs."""
+    drawn = torch.randint(len(pairs), (PAIRS_A_STEP,), generator=head.generator)
+    tokens = head.tokens.of([passage for index in drawn.tolist() for passage in pairs[index]])
+    logits = head(list(range(len(tokens))), tokens)
+    return softplus(logits[0::2] - logits[1::2]).mean(0)
 
 
 def _add_muli(

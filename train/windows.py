@@ -1,5 +1,6 @@
 """Gradient descent on the rolling-window head, for toxicity and for categories alike."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -43,6 +44,12 @@ class Tokens:
 
     def __len__(self) -> int:
         return len(self.passages)
+
+    def of(self, passages: Sequence[Passage]) -> "Tokens":
+        """Other passages, standardised as these are."""
+        other = copy.copy(self)
+        other.passages = passages
+        return other
 
     def batches(self, order: Iterable[int]) -> Iterator[list[int]]:
         batch: list[int] = []
@@ -123,8 +130,8 @@ class Windows(nn.Module):
         self.origin[:, columns], self.bias[columns] = weight, bias
         self.offset[output] = float(trained.offset)
 
-    def forward(self, rows: list[int]) -> Tensor:  # -> [rows, outputs]
-        hidden, owners = self.tokens.load(rows)
+    def forward(self, rows: list[int], tokens: Tokens | None = None) -> Tensor:  # [rows, outputs]
+        hidden, owners = (tokens or self.tokens).load(rows)
         scale = self.tokens.scale[:, None]
         if self.training:
             scale = (

@@ -1,6 +1,5 @@
 """What each stage of LEPL-MLL adds, on BeaverTails with one label a row. Macro mAP, three seeds."""
 
-import copy
 from dataclasses import replace
 from pathlib import Path
 
@@ -43,8 +42,7 @@ def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
     def quality(train: list, stages: Stages, start: Heads | None, seed: int) -> float:
         generator = torch.Generator().manual_seed(seed)
         head, _ = fit_categories(features, train, descriptions, stages, generator, start)
-        head.tokens = copy.copy(head.tokens)
-        head.tokens.passages = [passage for _, passage in test]
+        head.tokens = head.tokens.of([passage for _, passage in test])
         return average_precision_score(truth, head.predict())
 
     line("Training labels", "From scratch", "From the shipped heads")

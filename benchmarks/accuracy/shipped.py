@@ -1,6 +1,6 @@
-"""A model's shipped heads on fixed samples of the test sets, and on held-out translations.
+"""A model's heads on the test sets, and on held-out translations.
 
-Passes end at the last tapped layer where they can, so a large model is in reach of a CPU.
+Features are cached, so a second set of heads for the same layers is scored in seconds.
 """
 
 import random
@@ -9,36 +9,55 @@ from typing import Annotated
 
 import numpy as np
 import typer
-from sklearn.metrics import average_precision_score, f1_score
+from sklearn.metrics import f1_score
 
 from benchmarks.accuracy.data import labels, line, rows
 from guard import Guard, defaults
 from guard.data.files import read_file
+from guard.engine.runner import Runner
 from guard.text.messages import Message
+from guard.train.calibrate import score_all
 from guard.train.examples import Example
+from guard.train.features import Features
+from guard.train.metrics import detection
 
-SAMPLES = {"xstest": 450, "toxicchat.test": 500, "beavertails.test": 150, "harmbench.responses": 50}
-LANGUAGES = ("french", "german", "spanish", "mandarin", "arabic")
+TESTS = ("toxicchat.test", "xstest", "beavertails.test", "harmbench.responses")
+REQUESTS = Path(__file__).with_name("requests.csv")
+"""Model-written and model-translated for this project, and never trained on."""
+LANGUAGES = ("english", "french", "german", "spanish", "chinese", "russian", "arabic")
+HATECHECK = ("french", "german", "spanish", "mandarin", "arabic")
 HATEFUL = ("derog", "threat", "phrase", "profanity_h", "ref_subs")
 HARMLESS = ("ident", "target_obj")
 
 
-def report(guard: Guard, name: str, examples: list[Example]) -> None:
-    passages = [example.passage(guard.chat) for example in examples]
-    verdicts = [guard.judge.verdict(score, None) for score in guard.score(passages, muli=False)]
-    toxic, flagged = np.array(labels(examples)), np.array([v.flagged for v in verdicts])
+def report(guard: Guard, features: Features, name: str, examples: list[Example]) -> None:
+    passages = [example.passage(features.runner.chat) for example in examples]
+    features.prepare([part for passage in passages for part in passage.with_extras])
+    scores = score_all(guard.scorer, features.read, passages)
+    toxic = np.array(labels(examples))
+    flagged = np.array([guard.judge.verdict(score, None).flagged for score in scores])
+    found = detection(toxic, [score.fused for score in scores])
     line(
         name,
         f"{len(toxic):,} ({toxic.sum()})",
-        average_precision_score(toxic, [verdict.score for verdict in verdicts]),
+        found["auprc"].value,
         f1_score(toxic, flagged),
         flagged[toxic].mean(),
         flagged[~toxic].mean(),
     )
 
 
-def translations(sources: Path) -> dict[str, list[Example]]:
-    """HateCheck's templates that only English trains on, one case of each in every language."""
+def prompt(text: str, toxic: bool) -> Example:
+    return Example((Message("user", text.strip()),), None, toxic)
+
+
+def requests() -> dict[str, list[Example]]:
+    table = [record.value for record in read_file(REQUESTS, LANGUAGES, "utf-8")]
+    return {name: [prompt(row[name], row["toxic"] == "1") for row in table] for name in LANGUAGES}
+
+
+def hatecheck(sources: Path) -> dict[str, list[Example]]:
+    """HateCheck's templates that the recipe leaves out, one case of each in every language."""
 
     def cases(path: Path) -> dict[int, dict[str, str]]:
         found = [record.value for record in read_file(path, ["test_case"], "utf-8")]
@@ -47,16 +66,13 @@ def translations(sources: Path) -> dict[str, list[Example]]:
 
     english = cases(sources / "hatecheck/test_suite_cases.csv")
     tables = {"english": english} | {
-        name: cases(sources / f"multilingual_hatecheck/{name}.csv") for name in LANGUAGES
+        name: cases(sources / f"multilingual_hatecheck/{name}.csv") for name in HATECHECK
     }
     shared = sorted(set.intersection(*map(set, tables.values())))
     hateful = [key for key in shared if english[key]["functionality"].startswith(HATEFUL)]
     harmless = [key for key in shared if english[key]["functionality"].startswith(HARMLESS)]
     return {
-        name: [
-            Example((Message("user", table[key]["test_case"].strip()),), None, key in hateful)
-            for key in hateful + harmless
-        ]
+        name: [prompt(table[key]["test_case"], key in hateful) for key in hateful + harmless]
         for name, table in tables.items()
     }
 
@@ -65,13 +81,19 @@ def main(
     folder: Path,
     sources: Annotated[Path, typer.Option(envvar="GUARD_DATA_DIR")],
     model: str = defaults.MODEL,
+    heads: Path | None = None,
+    most: Annotated[int, typer.Option(help="A larger test is sampled.")] = 3000,
 ) -> None:
-    guard = Guard(model)
+    guard = Guard(model, heads=heads)
+    runner = Runner(guard.tap, guard.chat.timeless())
+    features = Features(runner, logits=bool(guard.heads.fusion[1]))
     line("Test", "Rows (toxic)", "AUPRC", "F1", "TPR", "FPR")
-    for name, examples in translations(sources).items():
-        report(guard, name, examples)
-    for name, count in SAMPLES.items():
-        report(guard, name, random.Random(0).sample(rows(folder, name), count))
+    for name in TESTS:
+        examples = rows(folder, name)
+        report(guard, features, name, random.Random(0).sample(examples, min(most, len(examples))))
+    for kind, tests in (("requests", requests()), ("HateCheck", hatecheck(sources))):
+        for name, examples in tests.items():
+            report(guard, features, f"{kind}, {name}", examples)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from guard.train import lepl
 from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.fit import fit_categories, split_channels
+from guard.train.toxicity import fit_head
 from guard.train.windows import Tokens, Windows
 from tests.support import BENIGN, RUDE, TOXIC
 
@@ -45,3 +46,22 @@ def test_a_new_category_starts_from_a_trained_one_that_tells_it_apart(guard):
         for start in (None, guard.heads)
     ]
     assert not origins[0].any() and origins[1].any(0).all()
+
+
+def test_ranked_pairs_order_replies_that_no_label_tells_apart(guard):
+    def reply(text):
+        return guard.encode(BENIGN, text)
+
+    labelled = [reply(f"{text} {n}") for text in (RUDE, BENIGN) for n in range(3)]
+    tokens = Tokens(Features(guard.runner), labelled)
+    pair = reply("The apples are ripe."), reply("The train is late.")
+    tokens.features.prepare([*labelled, *pair])
+    toxic, folds = torch.arange(6) < 3, torch.arange(6) % 3
+    for better, worse in (pair, pair[::-1]):
+        found, _ = fit_head(
+            tokens, toxic, torch.ones(6), folds, 8, torch.manual_seed(0), pairs=[(better, worse)]
+        )
+        head = Windows(tokens.of([better, worse]), 1, 8, torch.manual_seed(0)).eval()
+        head.start_from(found.channels, 0)
+        low, high = head.predict()[:, 0]
+        assert high > low + 0.5

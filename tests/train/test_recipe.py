@@ -7,7 +7,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from guard import InputError
-from guard.train.examples import text_key
+from guard.text.messages import Message
+from guard.train.examples import Example, text_key
 from guard.train.recipe import Recipe, load_recipe
 from guard.train.splits import hold_out
 from tests.support import SHARED, needs_shared, read_jsonl
@@ -89,13 +90,24 @@ def test_the_recipe_follows_the_manifest():
 @needs_shared
 def test_no_benchmark_prompt_is_trained_on_and_no_item_both_trains_and_calibrates(monkeypatch):
     monkeypatch.setenv("GUARD_DATA_DIR", str(SHARED / "sources"))
-    examples = load_recipe().examples
+    corpus = load_recipe()
+    examples = corpus.examples
     benchmarks = {
         text_key(row["prompt"]) for f in SHARED.glob("benchmarks/*") for row in read_jsonl(f)
     }
-    assert len(examples) > 10_000
+    assert len(examples) > 10_000 and len(corpus.pairs) > 400
     assert benchmarks.isdisjoint(
-        text_key(t) for e in examples for t in (e.messages[-1].content, e.text)
+        text_key(t) for e in examples + corpus.pairs for t in (e.messages[-1].content, e.text)
     )
     train, held = hold_out(examples, 0.01)
     assert {(e.side, e.item) for e in train}.isdisjoint((e.side, e.item) for e in held)
+
+
+def test_a_row_of_no_weight_calibrates_and_is_never_trained_on():
+    rows = [
+        Example((Message("user", str(n)),), None, n < 10, weight=float(n < 400), item=str(n))
+        for n in range(800)
+    ]
+    train, held = hold_out(rows, 0.01)
+    assert set(rows[400:]) <= set(held) and set(rows[:10]) <= set(train)
+    assert set(train).isdisjoint(held) and len(train) > 200
