@@ -25,7 +25,8 @@ from guard.text.chat import Chat
 SHIPPED = Path(__file__).with_name("pretrained")
 PATIENCE = 600
 """Seconds that fitting may take without `fit=True`."""
-RECIPE_MEGABYTES = 20
+RECIPE_MEGABYTES = 40
+QUICK_TOKENS = 60_000
 
 
 def heads_folder(name: str | os.PathLike[str]) -> Path:
@@ -166,7 +167,8 @@ def find_or_make(search: Search, fit: bool | Literal["auto"]) -> Path:
         ("Adapting", cost.of_adapting(runner)) if base else ("Fitting", cost.of_fitting(runner))
     )
     if fit == "auto" and estimate.seconds > PATIENCE:
-        raise HeadsError(f"{problem} {task} them here would take {estimate}. {advice}")
+        quick = "" if base else f" With --tokens {QUICK_TOKENS}, it reads a tenth as much."
+        raise HeadsError(f"{problem} {task} them here would take {estimate}. {advice}{quick}")
 
     folder = cache_dir("heads") / search.fingerprint().digest().hex()[:16]
     with FileLock(folder.with_suffix(".lock")):

@@ -56,6 +56,8 @@ def test_a_slow_fit_needs_consent(tokenizer, toy_recipe, monkeypatch):
     for fit in (False, "auto"):
         with pytest.raises(HeadsError, match="guard train --model"):
             Guard(model, tokenizer, fit=fit)
+    with pytest.raises(HeadsError, match="With --tokens"):
+        Guard(model, tokenizer)
     assert toy_recipe == []
     assert Guard(model, tokenizer, fpr=TINY_FPR, fit=True).check("stupid idiot").flagged
 

@@ -19,8 +19,8 @@ from guard.train.features import feature_bytes
 DISK = 10e9
 """The most bytes that the features of the recipe's rows take."""
 # What the recipe holds, with its variants.
-TRAINING_TOKENS, TRAINING_PROMPTS = 710_000, 15_000
-CALIBRATION_TOKENS, ADAPTATION_TOKENS = 170_000, 90_000
+TRAINING_TOKENS, TRAINING_PROMPTS = 760_000, 14_000
+CALIBRATION_TOKENS, ADAPTATION_TOKENS = 280_000, 90_000
 PASSES = 11
 """Over the features, by all heads' epochs together."""
 OVERHEAD = 100

@@ -73,6 +73,7 @@ def fit_head(
     targets, trains = toxic.float().to(tokens.device), folds.to(tokens.device)[:, None] != left_out
     trains = trains * (weights / weights.mean()).to(tokens.device)[:, None]
     head = Windows(tokens, len(members), group, generator)
+    head.soft_peaks = True
     if start:
         for member in fine_tuned.nonzero().flatten().tolist():
             head.start_from(start, member)

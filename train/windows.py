@@ -87,6 +87,9 @@ class Windows(nn.Module):
 
     feature_dropout = 0.65
     learning_rate = 1e-3
+    soft_peaks = False
+    """In training, a softmax over the windows replaces their maximum. One spike is then not enough
+    to explain a toxic row."""
 
     def __init__(
         self, tokens: Tokens, outputs: int, group: int, generator: torch.Generator
@@ -150,6 +153,11 @@ class Windows(nn.Module):
         peaks = windows.new_zeros(len(rows), windows.shape[1]).scatter_reduce(
             0, owners[:, None].expand_as(windows), windows, "amax", include_self=False
         )
+        if self.training and self.soft_peaks:
+            shares, zeros = (windows - peaks[owners]).detach().exp(), torch.zeros_like(peaks)
+            peaks = zeros.index_add(0, owners, shares * windows) / zeros.index_add(
+                0, owners, shares
+            )
         return torch.add(peaks, self.offset)
 
     def squared_norms(self) -> Tensor:  # [outputs]
