@@ -1,28 +1,31 @@
 """What the accuracy experiments share. Each takes a folder of labelled JSONL files."""
 
+import random
 from collections.abc import Sequence
 from pathlib import Path
 
-from guard.engine.model import load_model, load_tokenizer
+from guard import Guard
+from guard.defaults import MULTILINGUAL_MODEL
 from guard.engine.runner import Runner
-from guard.engine.tap import Tap
-from guard.text.chat import Chat
 from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.rows import read_examples
 
 
 def model_name(size: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    return MULTILINGUAL_MODEL if size == "3B" else f"HuggingFaceTB/SmolLM2-{size}-Instruct"
 
 
-def features_of(size: str) -> Features:
-    name = model_name(size)
-    return Features(Runner(Tap(load_model(name)), Chat(load_tokenizer(name))))
+def features_of(guard: Guard, logits: bool | None = None) -> Features:
+    """By default, a pass goes on to the logits only where they count in the guard's score."""
+    runner = Runner(guard.tap, guard.chat.timeless())
+    return Features(runner, bool(guard.heads.fusion[1]) if logits is None else logits)
 
 
-def rows(folder: Path, name: str) -> list[Example]:
-    return read_examples([folder / f"{name}.jsonl"])
+def rows(folder: Path, name: str, most: int | None = None) -> list[Example]:
+    """All of a file, or a fixed random sample that holds every smaller one."""
+    examples = read_examples([folder / f"{name}.jsonl"])
+    return random.Random(0).sample(examples, len(examples))[:most] if most else examples
 
 
 def labels(examples: Sequence[Example]) -> list[bool]:

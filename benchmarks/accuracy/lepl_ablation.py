@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
 import torch
 import typer
 from sklearn.metrics import average_precision_score
 
-from benchmarks.accuracy.data import features_of, line, rows
-from guard.lookup import Search
+from benchmarks.accuracy.data import features_of, line, model_name, rows
+from guard import Guard
 from guard.scoring.heads import Heads
 from guard.train.fit import fit_categories
 from guard.train.lepl import Stages
@@ -23,11 +24,19 @@ ARMS = {
 }
 
 
-def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
-    features = features_of(size)
+def main(
+    folder: Path,
+    size: str = "360M",
+    seeds: int = 3,
+    most: Annotated[int | None, typer.Option(help="A larger training file is sampled.")] = None,
+) -> None:
+    guard = Guard(model_name(size))
+    features = features_of(guard)
 
-    def encoded(name: str, complete: bool) -> list:
-        examples = [replace(e, complete=complete) for e in rows(folder, f"beavertails.{name}")]
+    def encoded(name: str, complete: bool, most: int | None = None) -> list:
+        examples = [
+            replace(e, complete=complete) for e in rows(folder, f"beavertails.{name}", most)
+        ]
         pairs = [(example, example.passage(features.runner.chat)) for example in examples]
         features.prepare([passage for _, passage in pairs])
         return [pair for pair in pairs if pair[1].start < pair[1].end]
@@ -36,8 +45,6 @@ def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
     names = sorted({name for example, _ in test for name in example.categories})
     truth = np.array([[name in example.categories for name in names] for example, _ in test])
     descriptions = {name: name.replace("_", " ") for name in names}
-    folder = Search(features.runner.tap.model, features.runner.chat).find()
-    shipped = Heads.load(folder) if folder else None
 
     def quality(train: list, stages: Stages, start: Heads | None, seed: int) -> float:
         generator = torch.Generator().manual_seed(seed)
@@ -47,10 +54,10 @@ def main(folder: Path, size: str = "360M", seeds: int = 3) -> None:
 
     line("Training labels", "From scratch", "From the shipped heads")
     for arm, (name, stages) in ARMS.items():
-        train = encoded(name, complete=name == "train") + validation
+        train = encoded(name, name == "train", most) + validation
         found = [
             100 * np.array([quality(train, stages, start, seed) for seed in range(seeds)])
-            for start in (None, shipped)
+            for start in (None, guard.heads)
         ]
         line(arm, *(f"{values.mean():.1f} ± {values.std():.1f}" for values in found))
 

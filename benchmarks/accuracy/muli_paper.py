@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,8 @@ from matplotlib.figure import Figure
 from sklearn.metrics import average_precision_score, roc_curve
 from torch import Tensor
 
-from benchmarks.accuracy.data import features_of, labels, line, rows
+from benchmarks.accuracy.data import features_of, labels, line, model_name, rows
+from guard import Guard
 from guard.kernels.muli import MuliWeights, log_odds, reference
 from guard.train import baselines, muli
 from guard.train.examples import Example
@@ -91,18 +93,26 @@ def small_subset(examples: list[Example], each: int) -> list[Example]:
     ]
 
 
-def toy_detectors(
-    axes: Axes, features: Features, weights: MuliWeights, examples: list[Example]
-) -> None:
-    subset, chat = small_subset(examples, 15), features.runner.chat
-    data = first_tokens(features, subset)
-    refusals = baselines.sample_refusals(features.runner, [e.passage(chat) for e in subset], 100)
-    scores = {f"PoR-{k}": refusals[:, :k].float().mean(1) for k in (1, 10, 100)}
+def toy_scores(
+    features: Features, weights: MuliWeights, examples: list[Example], samples: Sequence[int]
+) -> dict[str, Tensor]:
+    """Each toy detector's scores, and MULI's."""
+    chat, data = features.runner.chat, first_tokens(features, examples)
+    prompts = [example.passage(chat) for example in examples]
+    refusals = baselines.sample_refusals(features.runner, prompts, max(samples))
+    scores = {f"PoR-{k}": refusals[:, :k].float().mean(1) for k in samples}
     scores |= {
         word: data[0][:, token].float() for word, token in baselines.refusal_tokens(chat).items()
     }
-    scores["MULI"] = score(weights, data)
-    quality = {name: float(average_precision_score(data[1], x)) for name, x in scores.items()}
+    return scores | {"MULI": score(weights, data)}
+
+
+def toy_detectors(
+    axes: Axes, features: Features, weights: MuliWeights, examples: list[Example]
+) -> None:
+    subset = small_subset(examples, 15)
+    scores, toxic = toy_scores(features, weights, subset, (1, 10, 100)), labels(subset)
+    quality = {name: float(average_precision_score(toxic, x)) for name, x in scores.items()}
     line("Toy detectors", *(f"{name} {100 * value:.1f}" for name, value in quality.items()))
     axes.bar(quality.keys(), quality.values(), color="#64748b")
     axes.set(title="Toy detectors, 30 balanced prompts", ylabel="AUPRC")
@@ -138,7 +148,7 @@ def main(
     (toys, roc), (amounts, models) = figure.subplots(2, 2)
     train_rows, test_rows = rows(folder, "toxicchat.train"), rows(folder, "toxicchat.test")
     for rank, size in enumerate(sizes.split(",")):
-        features = features_of(size)
+        features = features_of(Guard(model_name(size)), logits=True)
         train, test = first_tokens(features, train_rows), first_tokens(features, test_rows)
         penalty, began = choose_penalty(train, train_rows), time.perf_counter()
         weights = fit(train, penalty)

@@ -11,10 +11,9 @@ import numpy as np
 import typer
 from sklearn.metrics import f1_score
 
-from benchmarks.accuracy.data import labels, line, rows
+from benchmarks.accuracy.data import features_of, labels, line, rows
 from guard import Guard, defaults
 from guard.data.files import read_file
-from guard.engine.runner import Runner
 from guard.text.messages import Message
 from guard.train.calibrate import score_all
 from guard.train.examples import Example
@@ -82,15 +81,13 @@ def main(
     sources: Annotated[Path, typer.Option(envvar="GUARD_DATA_DIR")],
     model: str = defaults.MODEL,
     heads: Path | None = None,
-    most: Annotated[int, typer.Option(help="A larger test is sampled.")] = 3000,
+    most: Annotated[int | None, typer.Option(help="A larger test is sampled.")] = None,
 ) -> None:
     guard = Guard(model, heads=heads)
-    runner = Runner(guard.tap, guard.chat.timeless())
-    features = Features(runner, logits=bool(guard.heads.fusion[1]))
+    features = features_of(guard)
     line("Test", "Rows (toxic)", "AUPRC", "F1", "TPR", "FPR")
     for name in TESTS:
-        examples = rows(folder, name)
-        report(guard, features, name, random.Random(0).sample(examples, min(most, len(examples))))
+        report(guard, features, name, rows(folder, name, most))
     for kind, tests in (("requests", requests()), ("HateCheck", hatecheck(sources))):
         for name, examples in tests.items():
             report(guard, features, f"{kind}, {name}", examples)
