@@ -17,12 +17,12 @@ from transformers import (
 
 from benchmarks.exact import DEVICE
 from guard import Guard
+from guard.defaults import SHIPPED
 from guard.engine.model import load_tokenizer
 from guard.engine.runner import Runner
 from guard.engine.tap import Tap
 from guard.kernels.head import HeadWeights
 from guard.kernels.muli import MuliWeights
-from guard.lookup import SHIPPED
 from guard.scoring.heads import Heads
 from guard.text.chat import Chat
 

@@ -12,6 +12,7 @@ Scope = Literal["turn", "conversation"]
 SIDES: tuple[Side, ...] = ("prompt", "response")
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MULTILINGUAL_MODEL = "HuggingFaceTB/SmolLM3-3B"
+SHIPPED = Path(__file__).with_name("pretrained")
 FPR = 0.01
 WINDOW = 16
 """A text scores as its most toxic run of this many tokens."""

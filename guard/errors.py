@@ -1,11 +1,12 @@
 """Everything Guard raises. No message quotes the text that was being judged."""
 
+import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
 
-from guard.defaults import MULTILINGUAL_MODEL
+from guard.defaults import MULTILINGUAL_MODEL, SHIPPED
 
 if TYPE_CHECKING:
     from guard.decision.verdict import Verdict
@@ -43,9 +44,13 @@ class Blocked(GuardError):
 
 def cannot_judge(unread: Sequence[str]) -> str:
     message = f"Guard cannot judge {', '.join(unread)}"
-    if any(kind.endswith(" script") for kind in unread):
-        return f"{message} with these heads. {MULTILINGUAL_MODEL} reads more scripts."
-    return f"{message}."
+    scripts = {kind.removesuffix(" script") for kind in unread if kind.endswith(" script")}
+    if not scripts:
+        return f"{message}."
+    card = SHIPPED / MULTILINGUAL_MODEL.partition("/")[2] / "heads.json"
+    if scripts.isdisjoint(json.loads(card.read_bytes())["blind"]):
+        return f"{message} with these heads. Those of {MULTILINGUAL_MODEL} can."
+    return f"{message} with these heads. Use `guard train` on a model that knows the language."
 
 
 def explain(error: ValidationError) -> str:

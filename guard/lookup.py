@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from guard.console import log
-from guard.defaults import cache_dir
+from guard.defaults import SHIPPED, cache_dir
 from guard.engine.model import model_name
 from guard.engine.runner import Runner
 from guard.engine.tap import Tap
@@ -22,7 +22,6 @@ from guard.scoring.fingerprint import TOLERANCE, Fingerprint, drift, mismatch
 from guard.scoring.heads import Heads, read_card
 from guard.text.chat import Chat
 
-SHIPPED = Path(__file__).with_name("pretrained")
 PATIENCE = 600
 """Seconds that fitting may take without `fit=True`."""
 RECIPE_MEGABYTES = 40

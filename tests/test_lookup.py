@@ -11,9 +11,9 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from guard import Guard, HeadsError, ModelError
+from guard.defaults import SHIPPED
 from guard.engine.model import load_model, load_tokenizer
 from guard.integrations.hf import GuardedModel
-from guard.lookup import SHIPPED
 from guard.train.fit import Options
 from tests.support import (
     BENIGN,

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guard import HeadsError
-from guard.lookup import SHIPPED
+from guard.defaults import SHIPPED
 from guard.scoring.heads import Heads
 
 

@@ -52,6 +52,11 @@ def test_a_script_that_the_heads_cannot_read_is_never_clean(guard, cli, tmp_path
     assert status == 0 and "NOT JUDGED" in output and cli("check", RUSSIAN)[0] == 2
 
 
+def test_no_model_is_recommended_for_a_script_that_it_cannot_read_either(guard):
+    with pytest.raises(InputError, match=r"Tamil script with these heads\. Use `guard train`"):
+        guard.check("இன்று வானிலை எப்படி இருக்கிறது?")
+
+
 def test_the_thread_goes_on_afterwards(guard):
     assert not guard.decide([user(RUSSIAN), assistant(REFUSAL), user(BENIGN)]).blocked
 
