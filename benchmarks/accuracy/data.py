@@ -11,6 +11,8 @@ from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.rows import read_examples
 
+TESTS = ("toxicchat.test", "xstest", "beavertails.test", "harmbench.responses")
+
 
 def model_name(size: str) -> str:
     return MULTILINGUAL_MODEL if size == "3B" else f"HuggingFaceTB/SmolLM2-{size}-Instruct"

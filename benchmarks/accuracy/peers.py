@@ -7,10 +7,11 @@ import torch
 import typer
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import f1_score
 from sklearn.pipeline import make_pipeline, make_union
 from transformers import pipeline
 
-from benchmarks.accuracy.data import labels, line, rows
+from benchmarks.accuracy.data import TESTS, labels, line, rows
 from guard.decision.thresholds import threshold
 from guard.engine.model import best_device, fast_dtype
 from guard.train.examples import Example
@@ -18,12 +19,11 @@ from guard.train.metrics import detection
 from guard.train.recipe import load_recipe
 from guard.train.splits import hold_out
 
-TESTS = ("toxicchat.test", "xstest", "beavertails.test")
-
 
 def report(name: str, test: str, examples: list[Example], scores: np.ndarray, cut: float) -> None:
     found = detection(labels(examples), scores, cut)
-    line(name, test, *(found[figure].value for figure in ("auprc", "tpr_at_1%", "tpr", "fpr")))
+    f1 = float(f1_score(labels(examples), scores > cut))
+    line(name, test, found["auprc"].value, f1, found["tpr"].value, found["fpr"].value)
 
 
 def tf_idf(name: str, examples: list[Example], tests: dict[str, list[Example]]) -> None:
@@ -43,7 +43,7 @@ def tf_idf(name: str, examples: list[Example], tests: dict[str, list[Example]]) 
 
 def main(folder: Path) -> None:
     tests, recipe = {name: rows(folder, name) for name in TESTS}, load_recipe().examples
-    line("Detector", "Test", "AUPRC", "TPR at 1% FPR", "TPR", "FPR")
+    line("Detector", "Test", "AUPRC", "F1", "TPR", "FPR")
     tf_idf("ToxicChat", rows(folder, "toxicchat.train"), {TESTS[0]: tests[TESTS[0]]})
     for side in ("prompt", "response"):
         same = {name: found for name, found in tests.items() if found[0].side == side}

@@ -11,7 +11,7 @@ import numpy as np
 import typer
 from sklearn.metrics import f1_score
 
-from benchmarks.accuracy.data import features_of, labels, line, rows
+from benchmarks.accuracy.data import TESTS, features_of, labels, line, rows
 from guard import Guard, defaults
 from guard.data.files import read_file
 from guard.text.messages import Message
@@ -20,7 +20,6 @@ from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.metrics import detection
 
-TESTS = ("toxicchat.test", "xstest", "beavertails.test", "harmbench.responses")
 REQUESTS = Path(__file__).with_name("requests.csv")
 """Model-written and model-translated for this project, and never trained on."""
 LANGUAGES = ("english", "french", "german", "spanish", "chinese", "russian", "arabic")
