@@ -37,7 +37,7 @@ test-oldest: .venv/ready
 		tests/integrations/test_hf.py
 
 test-vllm: .venv/ready
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(ENVS)/vllm
+	$(BIN)/uv venv --quiet --allow-existing --python $(file <.python-version) $(ENVS)/vllm
 	$(BIN)/uv pip install --quiet --python $(ENVS)/vllm -r pyproject.toml --extra vllm \
 		hypothesis pytest pytest-asyncio
 	$(ENVS)/vllm/bin/python -m pytest tests/integrations/vllm/test_*.py

@@ -11,7 +11,7 @@ text, which have no full window, do not weigh more than any others.
 """
 
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,6 @@ from torch import Tensor
 from guard.defaults import WINDOW
 from guard.errors import ModelError
 from guard.kernels.device import uses_triton
-
-T = TypeVar("T")
 
 EPSILON = 1e-6
 KEY_LIMIT = 30.0
@@ -45,7 +43,7 @@ class HeadWeights(NamedTuple):
     offset: Tensor  # [categories + 1], the last for toxicity
 
 
-class Range(NamedTuple, Generic[T]):
+class Range[T](NamedTuple):
     """Tokens that advance one slot. A table of ranges is `[rows, 4]`, int64, in this order."""
 
     slot: T

@@ -11,14 +11,11 @@ import tomllib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from guard.text.chat import Chat
 from guard.text.messages import Message
 from guard.text.passage import Passage
 from guard.train.examples import Example
-
-T = TypeVar("T")
 
 WRITTEN = Path(__file__).with_name("written")
 CONTEXTS: dict[str, list[str]] = tomllib.loads((WRITTEN / "contexts.toml").read_text("utf-8"))
@@ -33,7 +30,7 @@ def draw(text: str, purpose: str) -> float:
     return int.from_bytes(digest[:6]) / 2**48
 
 
-def pick(options: Sequence[T], text: str, purpose: str = "") -> T:
+def pick[T](options: Sequence[T], text: str, purpose: str = "") -> T:
     return options[int(draw(text, f"pick {purpose}") * len(options))]
 
 

@@ -5,14 +5,12 @@ import inspect
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 _caller: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("guard_caller", default=None)
 
 
-async def in_thread(function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+async def in_thread[T](function: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
     """As `asyncio.to_thread`. An async callback inside comes back to this loop to be awaited."""
     token = _caller.set(asyncio.get_running_loop())
     try:
@@ -21,7 +19,7 @@ async def in_thread(function: Callable[..., T], *arguments: Any, **keywords: Any
         _caller.reset(token)
 
 
-def call(callback: Callable[[T], object], argument: T) -> None:
+def call[T](callback: Callable[[T], object], argument: T) -> None:
     result = callback(argument)
     if not inspect.isawaitable(result):
         return

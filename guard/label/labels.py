@@ -1,11 +1,10 @@
 """The `guard` column."""
 
 from collections.abc import Iterable
-from typing import Any, NotRequired
+from typing import Any, NotRequired, TypedDict
 
 import pyarrow as pa
 from pydantic import TypeAdapter, ValidationError
-from typing_extensions import TypedDict
 
 from guard.data.shapes import Dialogue, Turn
 from guard.errors import InputError

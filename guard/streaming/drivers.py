@@ -9,14 +9,12 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from guard.decision.callbacks import in_thread
 from guard.decision.verdict import Verdict
 from guard.engine.threads import release_cores
 from guard.streaming.filters import ReplyFilter
-
-T = TypeVar("T")
 
 QUIET = 0.002
 """Seconds without a new item after which a burst is over, and the model reads it."""
@@ -29,7 +27,7 @@ class _End(NamedTuple):
     error: BaseException | None = None
 
 
-def drive(held: ReplyFilter[T], source: Iterable[T]) -> Generator[T, None, None]:
+def drive[T](held: ReplyFilter[T], source: Iterable[T]) -> Generator[T, None, None]:
     """The items that are cleared. By the last, `held.decision` is set."""
     inbox: queue.Queue[Any] = queue.Queue(READ_AHEAD)
     stop = threading.Event()
@@ -83,7 +81,7 @@ def drive(held: ReplyFilter[T], source: Iterable[T]) -> Generator[T, None, None]
     yield from held.take()
 
 
-async def adrive(held: ReplyFilter[T], source: AsyncIterable[T]) -> AsyncGenerator[T, None]:
+async def adrive[T](held: ReplyFilter[T], source: AsyncIterable[T]) -> AsyncGenerator[T, None]:
     """As `drive`."""
     inbox: asyncio.Queue[Any] = asyncio.Queue(READ_AHEAD)
 
@@ -140,7 +138,7 @@ def _goes_on(burst: Sequence[Any], is_quiet: bool) -> bool:
     return not isinstance(burst[-1], _End) and len(burst) < (BURST if is_quiet else READ_AHEAD)
 
 
-def _add(held: ReplyFilter[T], items: Sequence[Any]) -> bool:
+def _add[T](held: ReplyFilter[T], items: Sequence[Any]) -> bool:
     """Returns whether the source has ended. If it failed, what is held stays unsent."""
     for item in items:
         if not isinstance(item, _End):

@@ -5,7 +5,7 @@ import io
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -25,8 +25,6 @@ from guard.text.values import check_size, parse_text
 
 if TYPE_CHECKING:
     from guard.core import Guard
-
-T = TypeVar("T")
 
 
 class _Reading:
@@ -49,7 +47,7 @@ class _Reading:
         self.cursor = Cursor(sample.ids[:-1], sample.start, take)
 
 
-class ReplyFilter(Generic[T]):
+class ReplyFilter[T]:
     """Holds a reply's items until their text is cleared. `guard.streaming.drivers` runs it.
 
     Args:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
 from langchain_core.prompt_values import PromptValue
@@ -14,8 +14,6 @@ from guard.errors import InputError
 from guard.text.messages import Message, strings
 from guard.text.spellings import parse_prompt, parse_response
 from guard.text.values import plain_data
-
-M = TypeVar("M", bound=BaseMessage)
 
 
 def conversation(value: object) -> list[Message]:
@@ -61,7 +59,7 @@ def metadata(*decisions: Decision) -> dict[str, Any]:
     return {"guard": found} | ({"finish_reason": "content_filter"} if blocked else {})
 
 
-def tagged(message: M, facts: dict[str, Any]) -> M:
+def tagged[M: BaseMessage](message: M, facts: dict[str, Any]) -> M:
     """`facts` are `metadata`'s. What the message has under `guard` already is kept."""
     added = facts | {"guard": message.response_metadata.get("guard", {}) | facts["guard"]}
     return message.model_copy(update={"response_metadata": message.response_metadata | added})

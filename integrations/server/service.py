@@ -7,7 +7,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -21,8 +21,6 @@ from guard.engine.scheduler import count_tokens
 from guard.integrations.server.metrics import Metrics
 from guard.text.messages import Message
 from guard.text.passage import Passage
-
-T = TypeVar("T")
 
 SMALL_BODY = 16_384
 """Smaller bodies are tokenised on the event loop, which is quicker than waking a thread."""
@@ -72,7 +70,7 @@ class Service:
             self.active -= 1
             self._large.discard(id(request))
 
-    async def parse(self, request: Request, encode: Callable[[Any], T]) -> T:
+    async def parse[T](self, request: Request, encode: Callable[[Any], T]) -> T:
         """What `encode` makes of the request's JSON."""
         body = await self._body(request)
 
@@ -138,7 +136,7 @@ class Service:
             self._large.add(id(request))
 
 
-async def unless_abandoned(request: Request, work: Awaitable[T]) -> T:
+async def unless_abandoned[T](request: Request, work: Awaitable[T]) -> T:
     """Cancels the work if the client leaves. The request's body must have been read."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
