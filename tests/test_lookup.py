@@ -36,6 +36,7 @@ def toy_recipe(monkeypatch, tmp_path):
     monkeypatch.setattr("guard.train.recipe.load_recipe", lambda: calls.append(1) or toy_corpus())
     monkeypatch.setattr("guard.train.adapt.bundled_examples", lambda: toy_corpus().examples)
     monkeypatch.setattr("guard.train.adapt.FPR", TINY_FPR)
+    monkeypatch.setattr("guard.train.adapt.LEAST_AUROC", 0.8)  # A random model learns little.
     monkeypatch.setattr("guard.train.fit.Options", lambda: Options(TINY_FPR, augment=False))
     return calls
 
