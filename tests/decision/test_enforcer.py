@@ -64,7 +64,8 @@ def touchy(toy):
     texts = [
         " ".join(random.choice(["tea", "Rain!", "jazz?", "#7", "owls,"], 4)) for _ in range(60)
     ]
-    scores = toy.score([toy.encode(*pair) for text in texts for pair in [[text], ["Hi", text]]])
+    # After the tests' own prompt, a reply could equal a threshold, and rounding would decide.
+    scores = toy.score([toy.encode(*pair) for text in texts for pair in [[text], ["Ho", text]]])
     heads = with_calibration(toy.heads, scores, "random")
     last = dict.fromkeys(list(toy.categories)[-2:], -9.0)
     heads = replace(heads, card=heads.card.model_copy(update={"taught": last}))
