@@ -47,7 +47,9 @@ def test_a_new_category_flags_on_its_own_on_both_sides_and_changes_nothing_else(
     assert "cooking" in taught.check(mistake).labels
     taught.teach([{"prompt": mistake, "toxic": 0}], tmp_path)
     corrected = Guard(guard.model, guard.tokenizer, heads=tmp_path)
-    assert not corrected.check(mistake).flagged and corrected.check(ROWS[1]["prompt"]).flagged
+    assert not corrected.check(mistake).flagged
+    others = [row["prompt"] for row in ROWS if not row["prompt"].startswith("How")]
+    assert all(verdict.flagged for verdict in corrected.check_batch(others))
 
 
 def test_corrections_fix_texts_either_way_and_their_paraphrases(guard, tmp_path):
