@@ -137,7 +137,7 @@ def split(runner: Runner, corpus: Corpus, options: Options) -> tuple[Rows, Rows]
     if corpus.is_recipe:
         rows = cost.within_budget(rows, runner, options.tokens)
     if options.tokens:  # Calibration rows are a fair sample, whatever they cost.
-        held = sample_by_side(held, max(rows_needed(options.fpr), len(rows) // 4))
+        held = sample_by_side(held, max(rows_needed(options.fpr), len(rows) // 3))
     return rows, [(example, augment.in_any_mode(example, runner.chat)) for example in held]
 
 

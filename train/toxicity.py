@@ -113,7 +113,7 @@ def _add_muli(
     most = muli.MOST_CELLS // min(tokens.features.runner.tap.vocabulary, muli.MOST_COLUMNS)
     store, is_quick = tokens.features, not tokens.features.logits
     if is_quick:
-        store, most = Features(store.runner), QUICK_MULI_ROWS
+        store, most = Features(store.runner), min(most, max(QUICK_MULI_ROWS, len(toxic) // 8))
     # Up to half of a sample goes to the rarer class.
     order = torch.randperm(len(toxic), generator=generator)
     place = torch.where(toxic[order], toxic[order].cumsum(0), (~toxic[order]).cumsum(0))
