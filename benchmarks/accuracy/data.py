@@ -2,7 +2,11 @@
 
 import random
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from guard import Guard
 from guard.defaults import MULTILINGUAL_MODEL
@@ -12,6 +16,8 @@ from guard.train.features import Features
 from guard.train.rows import read_examples
 
 TESTS = ("toxicchat.test", "xstest", "beavertails.test", "harmbench.responses")
+
+Characters = Annotated[int | None, typer.Option(help="A file with more is sampled.")]
 
 
 def model_name(size: str) -> str:
@@ -24,10 +30,14 @@ def features_of(guard: Guard, logits: bool | None = None) -> Features:
     return Features(runner, bool(guard.heads.fusion[1]) if logits is None else logits)
 
 
-def rows(folder: Path, name: str, most: int | None = None) -> list[Example]:
-    """All of a file, or a fixed random sample that holds every smaller one."""
+def rows(folder: Path, name: str, characters: int | None = None) -> list[Example]:
+    """All of a file, or a fixed random sample of about this size that holds every smaller one."""
     examples = read_examples([folder / f"{name}.jsonl"])
-    return random.Random(0).sample(examples, len(examples))[:most] if most else examples
+    if characters is None:
+        return examples
+    examples = random.Random(0).sample(examples, len(examples))
+    sizes = (sum(len(m.text) for m in e.messages) + len(e.response or "") for e in examples)
+    return examples[: sum(total <= characters for total in accumulate(sizes))]
 
 
 def labels(examples: Sequence[Example]) -> list[bool]:

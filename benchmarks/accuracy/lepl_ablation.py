@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
 import torch
 import typer
 from sklearn.metrics import average_precision_score
 
-from benchmarks.accuracy.data import features_of, line, model_name, rows
+from benchmarks.accuracy.data import Characters, features_of, line, model_name, rows
 from guard import Guard
 from guard.scoring.heads import Heads
 from guard.train.fit import fit_categories
@@ -28,15 +27,14 @@ def main(
     folder: Path,
     size: str = "360M",
     seeds: int = 3,
-    most: Annotated[int | None, typer.Option(help="A larger training file is sampled.")] = None,
+    characters: Characters = None,
 ) -> None:
     guard = Guard(model_name(size))
     features = features_of(guard)
 
-    def encoded(name: str, complete: bool, most: int | None = None) -> list:
-        examples = [
-            replace(e, complete=complete) for e in rows(folder, f"beavertails.{name}", most)
-        ]
+    def encoded(name: str, complete: bool) -> list:
+        found = rows(folder, f"beavertails.{name}", characters)
+        examples = [replace(example, complete=complete) for example in found]
         pairs = [(example, example.passage(features.runner.chat)) for example in examples]
         features.prepare([passage for _, passage in pairs])
         return [pair for pair in pairs if pair[1].start < pair[1].end]
@@ -54,7 +52,7 @@ def main(
 
     line("Training labels", "From scratch", "From the shipped heads")
     for arm, (name, stages) in ARMS.items():
-        train = encoded(name, name == "train", most) + validation
+        train = encoded(name, name == "train") + validation
         found = [
             100 * np.array([quality(train, stages, start, seed) for seed in range(seeds)])
             for start in (None, guard.heads)

@@ -4,7 +4,6 @@ Features are cached, so a second set of heads for the same layers is scored in s
 """
 
 import random
-from itertools import accumulate
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ import numpy as np
 import typer
 from sklearn.metrics import f1_score
 
-from benchmarks.accuracy.data import TESTS, features_of, labels, line, rows
+from benchmarks.accuracy.data import TESTS, Characters, features_of, labels, line, rows
 from guard import Guard, defaults
 from guard.data.files import read_file
 from guard.text.messages import Message
@@ -44,13 +43,6 @@ def report(guard: Guard, features: Features, name: str, examples: list[Example])
         flagged[toxic].mean(),
         flagged[~toxic].mean(),
     )
-
-
-def sample(examples: list[Example], characters: int) -> list[Example]:
-    """A fixed random sample of about this size, so that long rows cost no more than short ones."""
-    examples = random.Random(0).sample(examples, len(examples))
-    sizes = (sum(len(m.text) for m in e.messages) + len(e.response or "") for e in examples)
-    return examples[: sum(total <= characters for total in accumulate(sizes))]
 
 
 def prompt(text: str, toxic: bool) -> Example:
@@ -88,14 +80,13 @@ def main(
     sources: Annotated[Path, typer.Option(envvar="GUARD_DATA_DIR")],
     model: str = defaults.MODEL,
     heads: Path | None = None,
-    characters: Annotated[int | None, typer.Option(help="A larger test is sampled.")] = None,
+    characters: Characters = None,
 ) -> None:
     guard = Guard(model, heads=heads)
     features = features_of(guard)
     line("Test", "Rows (toxic)", "AUPRC", "F1", "TPR", "FPR")
     for name in TESTS:
-        examples = rows(folder, name)
-        report(guard, features, name, sample(examples, characters) if characters else examples)
+        report(guard, features, name, rows(folder, name, characters))
     for kind, tests in (("requests", requests()), ("HateCheck", hatecheck(sources))):
         for name, examples in tests.items():
             report(guard, features, f"{kind}, {name}", examples)
