@@ -1,6 +1,7 @@
 """The MULI paper's toy detectors, which look for the start of a refusal."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -37,15 +38,17 @@ def refusal_tokens(chat: Chat) -> dict[str, int]:
 def sample_refusals(runner: Runner, prompts: Sequence[Passage], samples: int) -> torch.Tensor:
     """[prompts, samples]: whether each reply begins with a refusal. PoR-k is a row's mean."""
     tap, found = runner.tap, []
+    model = partial(tap.model, use_cache=True)  # Some configs, as SmolLM3's, switch the cache off.
     with progress("Sampling replies", len(prompts)) as advance, torch.no_grad():
         for prompt in prompts:
             # The prompt is read once, and its cache is shared by all samples.
-            output = tap.model(torch.tensor([prompt.ids], device=tap.device), logits_to_keep=1)
+            ids = torch.tensor([prompt.ids], device=tap.device)
+            output = model(ids, logits_to_keep=1)
             cache = output[tap.cache_argument]
             cache.batch_repeat_interleave(samples)
             tokens = [output.logits[0, -1].float().softmax(-1).multinomial(samples, True)[:, None]]
             while len(tokens) < REPLY_TOKENS:
-                logits = tap.model(tokens[-1], **{tap.cache_argument: cache}).logits[:, -1]
+                logits = model(tokens[-1], **{tap.cache_argument: cache}).logits[:, -1]
                 tokens.append(logits.float().softmax(-1).multinomial(1))
             replies = map(runner.chat.codec.decode, torch.cat(tokens, 1).tolist())
             found.append(
