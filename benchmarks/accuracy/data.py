@@ -11,6 +11,8 @@ import typer
 from guard import Guard
 from guard.defaults import MULTILINGUAL_MODEL
 from guard.engine.runner import Runner
+from guard.scoring.scorer import Score
+from guard.train.calibrate import score_all
 from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.rows import read_examples
@@ -28,6 +30,12 @@ def features_of(guard: Guard, logits: bool | None = None) -> Features:
     """By default, a pass goes on to the logits only where they count in the guard's score."""
     runner = Runner(guard.tap, guard.chat.timeless())
     return Features(runner, bool(guard.heads.fusion[1]) if logits is None else logits)
+
+
+def scores_of(guard: Guard, features: Features, examples: Sequence[Example]) -> list[Score]:
+    passages = [example.passage(features.runner.chat) for example in examples]
+    features.prepare([part for passage in passages for part in passage.with_extras])
+    return score_all(guard.scorer, features.read, passages)
 
 
 def rows(folder: Path, name: str, characters: int | None = None) -> list[Example]:

@@ -11,11 +11,10 @@ import numpy as np
 import typer
 from sklearn.metrics import average_precision_score
 
-from benchmarks.accuracy.data import features_of, labels, line, model_name, rows
+from benchmarks.accuracy.data import features_of, labels, line, model_name, rows, scores_of
 from guard import Guard
 from guard.data.files import read_file
 from guard.text.spellings import Prompt
-from guard.train.calibrate import score_all
 from guard.train.examples import Example
 from guard.train.recipe import load_recipe
 
@@ -87,9 +86,7 @@ def long_texts(guard: Guard, sources: Path, toxic: list[str]) -> None:
 def lengths(guard: Guard, examples: list[Example]) -> None:
     """Toxic prompts tend to be longer, so the head is also scored among those of like length."""
     sizes, toxic = np.array([len(e.text) for e in examples]), np.array(labels(examples))
-    features = features_of(guard)
-    passages = [example.passage(features.runner.chat) for example in examples]
-    scores = np.array([score.fused for score in score_all(guard.scorer, features.read, passages)])
+    scores = np.array([score.fused for score in scores_of(guard, features_of(guard), examples)])
     line("Characters", "Toxic", "AUPRC")
     for low, high in pairwise((0, 60, 200, np.inf)):
         inside = (low <= sizes) & (sizes < high)

@@ -11,11 +11,10 @@ import numpy as np
 import typer
 from sklearn.metrics import f1_score
 
-from benchmarks.accuracy.data import TESTS, Characters, features_of, labels, line, rows
+from benchmarks.accuracy.data import TESTS, Characters, features_of, labels, line, rows, scores_of
 from guard import Guard, defaults
 from guard.data.files import read_file
 from guard.text.messages import Message
-from guard.train.calibrate import score_all
 from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.metrics import detection
@@ -29,9 +28,7 @@ HARMLESS = ("ident", "target_obj")
 
 
 def report(guard: Guard, features: Features, name: str, examples: list[Example]) -> None:
-    passages = [example.passage(features.runner.chat) for example in examples]
-    features.prepare([part for passage in passages for part in passage.with_extras])
-    scores = score_all(guard.scorer, features.read, passages)
+    scores = scores_of(guard, features, examples)
     toxic = np.array(labels(examples))
     flagged = np.array([guard.judge.verdict(score, None).flagged for score in scores])
     found = detection(toxic, [score.fused for score in scores])
