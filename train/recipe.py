@@ -140,7 +140,8 @@ def bundled_examples() -> list[Example]:
     """
     recipe = Recipe.read()
     own = next(source for source in recipe.source if source.files[0].url is None)
-    own = own.model_copy(update={"rows": [r for r in own.rows if r.file != "translations.csv"]})
+    untranslated = [rows for rows in own.rows if rows.file in ("prompts.csv", "replies.csv")]
+    own = own.model_copy(update={"rows": untranslated})
     return load_recipe(recipe=recipe.model_copy(update={"source": [own]})).examples
 
 
