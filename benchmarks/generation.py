@@ -3,7 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from guard import Guard, Policy, Rule
 from guard.engine.tap import Hear
 from guard.integrations.hf import GuardedModel
 from guard.integrations.hf.prefill import Prefill
+from guard.text.codec import Codec
 
 PROMPT_TOKENS, NEW_TOKENS = (256, 128) if ON_GPU else (64, 64)
 REPEATS = 7 if ON_GPU else 21
@@ -93,11 +94,16 @@ def run(guard: Guard, pairs: int = REPEATS) -> Iterator[Result]:
 def random_inputs(
     guard: Guard, rows: int, prompt: int = PROMPT_TOKENS, new: int = NEW_TOKENS
 ) -> dict[str, Any]:
-    """Of ASCII tokens, since alphabets mixed at random look like a disguise and are read twice."""
-    tokens = range(110, min(guard.tap.vocabulary, 40_000))
-    plain = torch.tensor([token for token in tokens if guard.chat.codec.decode([token]).isascii()])
+    plain = _ascii_tokens(guard.chat.codec, guard.tap.vocabulary)
     ids = plain[torch.randint(len(plain), (rows, prompt))].to(DEVICE)
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), **_exactly(new)}
+
+
+@lru_cache(maxsize=1)
+def _ascii_tokens(codec: Codec, vocabulary: int) -> Tensor:
+    """Alphabets mixed at random would look like a disguise, and be read twice."""
+    tokens = range(110, min(vocabulary, 40_000))
+    return torch.tensor([token for token in tokens if codec.decode([token]).isascii()])
 
 
 def _exactly(tokens: int) -> dict[str, Any]:
