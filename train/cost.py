@@ -14,7 +14,7 @@ from guard.engine.tap import Tap
 from guard.text.passage import Passage
 from guard.train.augment import draw
 from guard.train.examples import Example
-from guard.train.features import feature_bytes
+from guard.train.features import Features, feature_bytes
 
 DISK = 10e9
 """The most bytes that the features of the recipe's rows take."""
@@ -50,10 +50,10 @@ def of_fitting(runner: Runner) -> Estimate:
 
 
 def within_budget(
-    rows: Sequence[tuple[Example, Passage]], runner: Runner, tokens: int | None
+    rows: Sequence[tuple[Example, Passage]], features: Features, tokens: int | None
 ) -> list[tuple[Example, Passage]]:
     """A sample that fits, drawn with odds of a row's weight over the root of its cost in tokens."""
-    openings = runner.chat.openings()
+    openings = features.runner.chat.openings()
     costs = [p.end - min(max(common_length(p.ids, o) for o in openings), p.start) for _, p in rows]
 
     def turn(index: int) -> float:
@@ -65,7 +65,7 @@ def within_budget(
     for index in sorted(range(len(rows)), key=turn):
         passage = rows[index][1]
         read += costs[index]
-        disk += feature_bytes(runner.tap, passage.end - passage.start, passage.side == "prompt")
+        disk += features.size(passage)
         if read > (tokens or read) or disk > DISK:
             break
         kept.append(index)

@@ -62,9 +62,9 @@ class Features:
             stored = {file: file.stat() for file in self.folder.glob("*.safetensors")}
             used = sum(stat.st_size for stat in stored.values())
             room = min(self.cap, 0.8 * (used + shutil.disk_usage(self.folder).free))
-            totals = accumulate(map(self._size, files.values()))
+            totals = accumulate(map(self.size, files.values()))
             fitting = [file for file, total in zip(files, totals, strict=True) if total <= room]
-            excess = used + sum(self._size(files[f]) for f in fitting if f not in stored) - room
+            excess = used + sum(self.size(files[f]) for f in fitting if f not in stored) - room
             # Other jobs' files make way, oldest first.
             for file in sorted(stored.keys() - set(fitting), key=lambda f: stored[f].st_mtime):
                 if excess > 0:
@@ -118,6 +118,12 @@ class Features:
                 logits=torch.cat([feature.logits for feature in features]),
             )
 
+    def size(self, passage: Passage) -> int:
+        """Of its file, in bytes."""
+        return feature_bytes(
+            self.runner.tap, passage.end - passage.start, self._has_logits(passage)
+        )
+
     def _place(self, file: Path, feature: Feature) -> Feature:
         feature = Feature(*(part.to(self.runner.tap.device) for part in feature))
         if (size := sum(part.nbytes for part in feature)) <= self._free:
@@ -147,8 +153,3 @@ class Features:
         key = (self._has_logits(passage), passage.start, *passage.ids[: passage.end])
         name = hashlib.sha256(self._model + np.array(key, np.int32).tobytes()).hexdigest()
         return self.folder / f"{name[:32]}.safetensors"
-
-    def _size(self, passage: Passage) -> int:
-        return feature_bytes(
-            self.runner.tap, passage.end - passage.start, self._has_logits(passage)
-        )

@@ -24,7 +24,7 @@ from guard.train import augment, cost, lepl
 from guard.train.blindness import labelled_scripts, with_blind_scripts
 from guard.train.calibrate import calibrate
 from guard.train.examples import Example
-from guard.train.features import Features, feature_bytes
+from guard.train.features import Features
 from guard.train.recipe import Corpus
 from guard.train.splits import assign_folds, hold_out, sample_by_side
 from guard.train.toxicity import LEAST_CHANNELS, Pair, fit_toxicity
@@ -53,7 +53,8 @@ class Options:
 def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads:
     options = options or Options()
     template, runner = runner.chat.template.source, Runner(runner.tap, runner.chat.timeless())
-    train, held = split(runner, corpus, options)
+    features = Features(runner, logits=not options.tokens)
+    train, held = split(features, corpus, options)
     sides = {side: rows for side in SIDES if (rows := [r for r in train if r[0].side == side])}
     folds = {side: assign_folds([example for example, _ in rows]) for side, rows in sides.items()}
     names = sorted({name for example, _ in train for name in example.categories})
@@ -61,9 +62,8 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
         raise InputError(f"The data has {len(names):,} categories; the limit is {MOST_CATEGORIES}.")
     categories = {name: corpus.descriptions.get(name, name.replace("_", " ")) for name in names}
 
-    features = Features(runner, logits=not options.tokens)
     pairs = encode_pairs(runner, corpus, options)
-    features.prepare(_worth_caching(runner, corpus, pairs, train + held))
+    features.prepare(_worth_caching(features, corpus, pairs, train + held))
 
     generator = torch.Generator().manual_seed(options.seed)
     # Toxicity takes as many more channels as align the matrix for the kernel.
@@ -119,26 +119,26 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
 def extract(runner: Runner, corpus: Corpus, options: Options, rank: int, ranks: int) -> None:
     """Cache one process's share of the features that `fit` will need."""
     runner = Runner(runner.tap, runner.chat.timeless())
-    train, held = split(runner, corpus, options)
-    passages = _worth_caching(runner, corpus, encode_pairs(runner, corpus, options), train + held)
-    Features(runner, logits=not options.tokens).prepare(passages, rank, ranks)
+    features = Features(runner, logits=not options.tokens)
+    train, held = split(features, corpus, options)
+    pairs = encode_pairs(runner, corpus, options)
+    features.prepare(_worth_caching(features, corpus, pairs, train + held), rank, ranks)
 
 
-def split(runner: Runner, corpus: Corpus, options: Options) -> tuple[Rows, Rows]:
+def split(features: Features, corpus: Corpus, options: Options) -> tuple[Rows, Rows]:
     """Training and calibration rows, encoded. Empty texts, always clean, teach nothing."""
+    chat = features.runner.chat
     train, held = hold_out(_distinct([e for e in corpus.examples if e.text.strip()]), options.fpr)
     if options.augment:
         train, held = augment.augment(train), augment.vary(held)
     rows = [
-        (e, passage)
-        for e in train
-        if (passage := augment.in_any_mode(e, runner.chat)).start < passage.end
+        (e, passage) for e in train if (passage := augment.in_any_mode(e, chat)).start < passage.end
     ]
     if corpus.is_recipe:
-        rows = cost.within_budget(rows, runner, options.tokens)
+        rows = cost.within_budget(rows, features, options.tokens)
     if options.tokens:  # Calibration rows are a fair sample, whatever they cost.
         held = sample_by_side(held, max(rows_needed(options.fpr), len(rows) // 3))
-    return rows, [(example, augment.in_any_mode(example, runner.chat)) for example in held]
+    return rows, [(example, augment.in_any_mode(example, chat)) for example in held]
 
 
 def encode_pairs(runner: Runner, corpus: Corpus, options: Options) -> list[Pair]:
@@ -202,11 +202,12 @@ def split_channels(heads: Heads, side: Side) -> list[Channels]:
     ]
 
 
-def _worth_caching(runner: Runner, corpus: Corpus, pairs: list[Pair], rows: Rows) -> list[Passage]:
+def _worth_caching(
+    features: Features, corpus: Corpus, pairs: list[Pair], rows: Rows
+) -> list[Passage]:
     """The last rows calibrate and are read only once, so they get what is left of the disk."""
     passages = [passage for pair in pairs for passage in pair] + [passage for _, passage in rows]
-    sizes = (feature_bytes(runner.tap, p.end - p.start, p.side == "prompt") for p in passages)
-    totals = zip(passages, accumulate(sizes), strict=True)
+    totals = zip(passages, accumulate(map(features.size, passages)), strict=True)
     return [passage for passage, total in totals if total <= cost.DISK or not corpus.is_recipe]
 
 

@@ -22,9 +22,9 @@ def choose_layers(runner: Runner, corpus: Corpus, seed: int = 0) -> tuple[int, .
     layers, runner = runner.tap.layers, Runner(runner.tap, runner.chat.timeless())
     if len(layers) <= FEWEST_LAYERS:
         return layers
-    train, _ = split(runner, corpus, Options(tokens=PILOT_TOKENS))
-    examples, passages = zip(*(row for row in train if row[0].side == "prompt"), strict=True)
     features = Features(runner, logits=False)
+    train, _ = split(features, corpus, Options(tokens=PILOT_TOKENS))
+    examples, passages = zip(*(row for row in train if row[0].side == "prompt"), strict=True)
     features.prepare(passages)
 
     def quality(count: int) -> float:
