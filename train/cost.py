@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -52,7 +54,11 @@ def of_fitting(runner: Runner) -> Estimate:
 def within_budget(
     rows: Sequence[tuple[Example, Passage]], features: Features, tokens: int | None
 ) -> list[tuple[Example, Passage]]:
-    """A sample that fits, drawn with odds of a row's weight over the root of its cost in tokens."""
+    """A sample that fits, drawn with odds of a row's weight over the root of its cost in tokens.
+
+    A drawn row also stands for those of its weight that stay out. Otherwise a weight would count
+    twice, in the draw and in the loss.
+    """
     openings = features.runner.chat.openings()
     costs = [p.end - min(max(common_length(p.ids, o) for o in openings), p.start) for _, p in rows]
 
@@ -69,7 +75,10 @@ def within_budget(
         if read > (tokens or read) or disk > DISK:
             break
         kept.append(index)
-    return [rows[index] for index in sorted(kept)]
+    sample = [rows[index] for index in sorted(kept)]
+    offered, drawn = (Counter(example.weight for example, _ in part) for part in (rows, sample))
+    weights = {weight: weight * offered[weight] / drawn[weight] for weight in drawn}
+    return [(replace(e, weight=weights[e.weight]), passage) for e, passage in sample]
 
 
 def _reading_seconds(runner: Runner) -> float:

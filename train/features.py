@@ -5,9 +5,10 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -50,10 +51,14 @@ class Features:
         self.runner, self.logits, device = runner, logits, runner.tap.device
         self.folder = cache_dir("features")
         self.cap = float(os.environ.get("GUARD_CACHE_GB", CACHE_GB)) * 1e9
-        self._model = runner.fingerprint().digest()
         # Every epoch loads every passage, so on a GPU as many as fit stay there.
         self._resident: dict[Path, Feature] = {}
         self._free = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else 0
+
+    @classmethod
+    def timeless(cls, runner: Runner, logits: bool) -> Self:
+        """With a chat that ignores today's date, so that its passages' files serve on any day."""
+        return cls(Runner(runner.tap, runner.chat.timeless()), logits)
 
     def prepare(self, passages: Sequence[Passage], rank: int = 0, ranks: int = 1) -> None:
         """Compute this process's share of as many passages as fit under the cap, in order."""
@@ -123,6 +128,10 @@ class Features:
         return feature_bytes(
             self.runner.tap, passage.end - passage.start, self._has_logits(passage)
         )
+
+    @cached_property
+    def _model(self) -> bytes:
+        return self.runner.fingerprint().digest()
 
     def _place(self, file: Path, feature: Feature) -> Feature:
         feature = Feature(*(part.to(self.runner.tap.device) for part in feature))

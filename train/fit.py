@@ -33,6 +33,9 @@ from guard.train.windows import Channels, Tokens, Windows
 MOST_CATEGORIES = 56
 TOKENS_A_PAIR = 600
 """A quick fit takes one ranked pair for so many tokens of other rows."""
+TOXIC_PROMPT_WEIGHT = 3
+"""The least that one of the recipe's counts for in the loss. With less, the heavy categories drown
+plain requests for harm."""
 
 Rows = list[tuple[Example, Passage]]
 
@@ -52,8 +55,8 @@ class Options:
 
 def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads:
     options = options or Options()
-    template, runner = runner.chat.template.source, Runner(runner.tap, runner.chat.timeless())
-    features = Features(runner, logits=not options.tokens)
+    features = Features.timeless(runner, logits=not options.tokens)
+    template, runner = runner.chat.template.source, features.runner
     train, held = split(features, corpus, options)
     sides = {side: rows for side in SIDES if (rows := [r for r in train if r[0].side == side])}
     folds = {side: assign_folds([example for example, _ in rows]) for side, rows in sides.items()}
@@ -118,10 +121,9 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
 
 def extract(runner: Runner, corpus: Corpus, options: Options, rank: int, ranks: int) -> None:
     """Cache one process's share of the features that `fit` will need."""
-    runner = Runner(runner.tap, runner.chat.timeless())
-    features = Features(runner, logits=not options.tokens)
+    features = Features.timeless(runner, logits=not options.tokens)
     train, held = split(features, corpus, options)
-    pairs = encode_pairs(runner, corpus, options)
+    pairs = encode_pairs(features.runner, corpus, options)
     features.prepare(_worth_caching(features, corpus, pairs, train + held), rank, ranks)
 
 
@@ -135,7 +137,7 @@ def split(features: Features, corpus: Corpus, options: Options) -> tuple[Rows, R
         (e, passage) for e in train if (passage := augment.in_any_mode(e, chat)).start < passage.end
     ]
     if corpus.is_recipe:
-        rows = cost.within_budget(rows, features, options.tokens)
+        rows = [(_weighed(e), p) for e, p in cost.within_budget(rows, features, options.tokens)]
     if options.tokens:  # Calibration rows are a fair sample, whatever they cost.
         held = sample_by_side(held, max(rows_needed(options.fpr), len(rows) // 3))
     return rows, [(example, augment.in_any_mode(example, chat)) for example in held]
@@ -209,6 +211,12 @@ def _worth_caching(
     passages = [passage for pair in pairs for passage in pair] + [passage for _, passage in rows]
     totals = zip(passages, accumulate(map(features.size, passages)), strict=True)
     return [passage for passage, total in totals if total <= cost.DISK or not corpus.is_recipe]
+
+
+def _weighed(example: Example) -> Example:
+    if example.toxic and example.side == "prompt":
+        return replace(example, weight=max(example.weight, TOXIC_PROMPT_WEIGHT))
+    return example
 
 
 def _distinct(examples: Sequence[Example]) -> list[Example]:

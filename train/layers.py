@@ -19,10 +19,10 @@ TOLERANCE = 0.01
 
 def choose_layers(runner: Runner, corpus: Corpus, seed: int = 0) -> tuple[int, ...]:
     """The first few of the tapped layers, if out of fold they rank a sample as well as more do."""
-    layers, runner = runner.tap.layers, Runner(runner.tap, runner.chat.timeless())
+    layers = runner.tap.layers
     if len(layers) <= FEWEST_LAYERS:
         return layers
-    features = Features(runner, logits=False)
+    features = Features.timeless(runner, logits=False)
     train, _ = split(features, corpus, Options(tokens=PILOT_TOKENS))
     examples, passages = zip(*(row for row in train if row[0].side == "prompt"), strict=True)
     features.prepare(passages)

@@ -10,7 +10,6 @@ import typer
 
 from guard import Guard
 from guard.defaults import MULTILINGUAL_MODEL
-from guard.engine.runner import Runner
 from guard.scoring.scorer import Score
 from guard.train.calibrate import score_all
 from guard.train.examples import Example
@@ -28,8 +27,8 @@ def model_name(size: str) -> str:
 
 def features_of(guard: Guard, logits: bool | None = None) -> Features:
     """By default, a pass goes on to the logits only where they count in the guard's score."""
-    runner = Runner(guard.tap, guard.chat.timeless())
-    return Features(runner, bool(guard.heads.fusion[1]) if logits is None else logits)
+    logits = bool(guard.heads.fusion[1]) if logits is None else logits
+    return Features.timeless(guard.runner, logits)
 
 
 def scores_of(guard: Guard, features: Features, examples: Sequence[Example]) -> list[Score]:

@@ -15,9 +15,7 @@ def test_the_fit_is_sparse_optimal_and_folds_norm_into_its_weights():
     odds = log_odds(logits)
     standard = ((odds - odds.mean(0)) / odds.std(0, correction=0)).numpy()
     total = penalty + muli.RIDGE
-    other = LogisticRegression(
-        C=1 / (400 * total), l1_ratio=penalty / total, solver="saga", tol=1e-5
-    )
+    other = LogisticRegression(alpha=400 * total, l1_ratio=penalty / total, solver="saga", tol=1e-5)
     other.set_params(max_iter=2000).fit(standard, toxic)
     assert {3, 700} <= set(weights.index.tolist()) and len(weights.index) < 300
     torch.testing.assert_close(
