@@ -34,8 +34,8 @@ MOST_CATEGORIES = 56
 TOKENS_A_PAIR = 600
 """A quick fit takes one ranked pair for so many tokens of other rows."""
 TOXIC_PROMPT_WEIGHT = 3
-"""The least that one of the recipe's counts for in the loss. With less, the heavy categories drown
-plain requests for harm."""
+"""The least weight of the recipe's toxic prompts. With less, the heavy categories drown plain
+requests for harm. It applies after the draw, which would otherwise keep too few benign rows."""
 
 Rows = list[tuple[Example, Passage]]
 
