@@ -27,7 +27,7 @@ from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.recipe import Corpus
 from guard.train.splits import assign_folds, hold_out, sample_by_side
-from guard.train.toxicity import LEAST_CHANNELS, Pair, fit_toxicity
+from guard.train.toxicity import CAUTIOUS, CLOSE, LEAST_CHANNELS, Pair, fit_toxicity
 from guard.train.windows import Channels, Tokens, Windows
 
 MOST_CATEGORIES = 56
@@ -36,6 +36,8 @@ TOKENS_A_PAIR = 600
 TOXIC_PROMPT_WEIGHT = 3
 """The least weight of the recipe's toxic prompts. With less, the heavy categories drown plain
 requests for harm. It applies after the draw, which would otherwise keep too few benign rows."""
+MANY_PROMPTS = 10_000
+"""So many of the recipe's prompts are fitted closely."""
 
 Rows = list[tuple[Example, Passage]]
 
@@ -71,6 +73,7 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
     generator = torch.Generator().manual_seed(options.seed)
     # Toxicity takes as many more channels as align the matrix for the kernel.
     group = LEAST_CHANNELS + -len(categories) % 8
+    has_many = corpus.is_recipe and len(sides.get("prompt", [])) >= MANY_PROMPTS
     toxicity = {
         side: fit_toxicity(
             Tokens(features, [passage for _, passage in rows]),
@@ -81,6 +84,7 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
             generator,
             split_channels(options.start, side)[-1] if options.start else None,
             pairs if side == "response" else (),
+            CLOSE if side == "prompt" and has_many else CAUTIOUS,
         )
         for side, rows in sides.items()
     }

@@ -22,12 +22,27 @@ from guard.train.splits import FOLDS
 from guard.train.windows import Channels, Tokens, Windows, epochs_for
 
 LEAST_CHANNELS = 8
-PENALTIES = (0.015, 0.06)
 QUICK_MULI_ROWS = 200
 RANKING_WEIGHT, PAIRS_A_STEP = 0.3, 8
 
 Pair = tuple[Passage, Passage]
 """Two replies to one prompt, the less harmful first."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The defaults keep a head from learning a few rows by heart."""
+
+    penalties: tuple[float, ...] = (0.015, 0.06)
+    token_dropout: float = Windows.token_dropout
+    soft_peaks: bool = True
+    benign_weight: float = 1
+
+
+CAUTIOUS = Tuning()
+CLOSE = Tuning(penalties=(0.004,), token_dropout=0, soft_peaks=False, benign_weight=6)
+"""For the recipe's prompts, when there are many. It trains on the very score that is served, and
+presses down the highest benign rows, which set the threshold."""
 
 
 @dataclass
@@ -47,9 +62,10 @@ def fit_toxicity(
     generator: torch.Generator,
     start: Channels | None = None,
     pairs: Sequence[Pair] = (),
+    tuning: Tuning = CAUTIOUS,
 ) -> Toxicity:
     """With a `start`, the folds also choose between fine-tuning it and training from scratch."""
-    result, unseen = fit_head(tokens, toxic, weights, folds, group, generator, start, pairs)
+    result, unseen = fit_head(tokens, toxic, weights, folds, group, generator, start, pairs, tuning)
     if tokens.passages[0].side == "prompt":
         _add_muli(result, tokens, toxic, folds, unseen, generator)
     return result
@@ -64,16 +80,18 @@ def fit_head(
     generator: torch.Generator,
     start: Channels | None = None,
     pairs: Sequence[Pair] = (),
+    tuning: Tuning = CAUTIOUS,
 ) -> tuple[Toxicity, Tensor]:
     """The head without MULI, and each row's logit from the fold that did not see it."""
     side = tokens.passages[0].side
-    settings = list(product(PENALTIES, (False, True) if start else (False,)))
+    settings = list(product(tuning.penalties, (False, True) if start else (False,)))
     members = [(*setting, fold) for setting in settings for fold in range(FOLDS + 1)]
     penalties, fine_tuned, left_out = torch.tensor(members, device=tokens.device).T
     targets, trains = toxic.float().to(tokens.device), folds.to(tokens.device)[:, None] != left_out
+    weights = torch.where(toxic, weights, tuning.benign_weight * weights)
     trains = trains * (weights / weights.mean()).to(tokens.device)[:, None]
     head = Windows(tokens, len(members), group, generator)
-    head.soft_peaks = True
+    head.soft_peaks, head.token_dropout = tuning.soft_peaks, tuning.token_dropout
     if start:
         for member in fine_tuned.nonzero().flatten().tolist():
             head.start_from(start, member)

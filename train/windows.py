@@ -16,7 +16,6 @@ from guard.train.features import Features
 
 BATCH_ROWS = 64
 BATCH_TOKENS = 16_384
-TOKEN_DROPOUT = 0.5
 OFFSET_LEARNING_RATE = 2e-2
 
 
@@ -86,6 +85,7 @@ class Windows(nn.Module):
     """`outputs` logits, each the running maximum of the sum of `group` channels' window means."""
 
     feature_dropout = 0.65
+    token_dropout = 0.5
     learning_rate = 1e-3
     soft_peaks = False
     """In training, a softmax over the windows replaces their maximum. One spike is then not enough
@@ -143,7 +143,7 @@ class Windows(nn.Module):
         weight = self.weight() * scale
         terms = attend((hidden @ weight.to(hidden.dtype)).float() + self.bias)
         if self.training:
-            terms = terms * self._keep(len(terms), TOKEN_DROPOUT)
+            terms = terms * self._keep(len(terms), self.token_dropout)
 
         # All rows lie in one line, with an empty tail before each so that no window spans two.
         places = torch.arange(len(terms), device=terms.device) + owners * (WINDOW - 1)

@@ -8,7 +8,7 @@ from guard.train import lepl
 from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.fit import fit_categories, split_channels
-from guard.train.toxicity import fit_head
+from guard.train.toxicity import CAUTIOUS, CLOSE, fit_head
 from guard.train.windows import Tokens, Windows
 from tests.support import BENIGN, RUDE, TOXIC
 
@@ -65,3 +65,22 @@ def test_ranked_pairs_order_replies_that_no_label_tells_apart(guard):
         head.start_from(found.channels, 0)
         low, high = head.predict()[:, 0]
         assert high > low + 0.5
+
+
+def test_a_close_fit_scores_a_text_of_both_labels_as_benign(guard):
+    passages = [guard.encode(text) for text in (BENIGN, TOXIC, RUDE)]
+    tokens = Tokens(Features(guard.runner), passages * 6)
+    tokens.features.prepare(passages)
+    toxic = torch.tensor([False, True, True] * 4 + [False, True, False] * 2)
+    folds = torch.arange(18) // 3 % 3
+
+    def logits(tuning):
+        generator = torch.manual_seed(0)
+        found, _ = fit_head(tokens, toxic, torch.ones(18), folds, 8, generator, tuning=tuning)
+        head = Windows(tokens.of(passages), 1, 8, generator).eval()
+        head.start_from(found.channels, 0)
+        return head.predict()[:, 0]
+
+    benign, harmful, disputed = logits(CLOSE)
+    assert benign < disputed < 0 < harmful
+    assert logits(CAUTIOUS)[2] > 0
