@@ -4,6 +4,8 @@ BIN := .venv/bin
 ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/guard-dev
 OLDEST_PYTHON ?= $(PYTHON)
 OLDEST := torch==2.11.0 transformers==5.17.0
+# Of the constraints, those environments share only this one, without which downloads can fail.
+HTTP := $(shell grep ^httpcore2== constraints.txt)
 # Two processes of one thread each get more out of two cores than one of two threads.
 PARALLEL := OMP_NUM_THREADS=1
 WORKERS := --numprocesses 2 --dist loadfile
@@ -31,7 +33,7 @@ rehearse: .venv/ready
 test-oldest: .venv/ready
 	$(BIN)/uv venv --quiet --allow-existing --python $(OLDEST_PYTHON) $(ENVS)/oldest
 	$(BIN)/uv pip install --quiet --python $(ENVS)/oldest -r pyproject.toml --extra bitsandbytes \
-		$(OLDEST) hypothesis peft pytest pytest-asyncio pytest-xdist
+		$(OLDEST) $(HTTP) hypothesis peft pytest pytest-asyncio pytest-xdist
 	$(PARALLEL) $(ENVS)/oldest/bin/python -m pytest $(WORKERS) tests/kernels tests/text \
 		tests/engine tests/streaming tests/test_core.py tests/test_lookup.py \
 		tests/integrations/test_hf.py
@@ -39,7 +41,7 @@ test-oldest: .venv/ready
 test-vllm: .venv/ready
 	$(BIN)/uv venv --quiet --allow-existing --python $(file <.python-version) $(ENVS)/vllm
 	$(BIN)/uv pip install --quiet --python $(ENVS)/vllm -r pyproject.toml --extra vllm \
-		hypothesis pytest pytest-asyncio
+		$(HTTP) hypothesis pytest pytest-asyncio
 	$(ENVS)/vllm/bin/python -m pytest tests/integrations/vllm/test_*.py
 
 bench: .venv/ready
