@@ -27,17 +27,13 @@ from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.recipe import Corpus
 from guard.train.splits import assign_folds, hold_out, sample_by_side
-from guard.train.toxicity import CAUTIOUS, CLOSE, LEAST_CHANNELS, Pair, fit_toxicity
+from guard.train.toxicity import LEAST_CHANNELS, Pair, fit_toxicity
+from guard.train.tuning import tuning_for
 from guard.train.windows import Channels, Tokens, Windows
 
 MOST_CATEGORIES = 56
 TOKENS_A_PAIR = 600
 """A quick fit takes one ranked pair for so many tokens of other rows."""
-TOXIC_PROMPT_WEIGHT = 3
-"""The least weight of the recipe's toxic prompts. With less, the heavy categories drown plain
-requests for harm. It applies after the draw, which would otherwise keep too few benign rows."""
-MANY_PROMPTS = 10_000
-"""So many of the recipe's prompts are fitted closely."""
 
 Rows = list[tuple[Example, Passage]]
 
@@ -73,7 +69,6 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
     generator = torch.Generator().manual_seed(options.seed)
     # Toxicity takes as many more channels as align the matrix for the kernel.
     group = LEAST_CHANNELS + -len(categories) % 8
-    has_many = corpus.is_recipe and len(sides.get("prompt", [])) >= MANY_PROMPTS
     toxicity = {
         side: fit_toxicity(
             Tokens(features, [passage for _, passage in rows]),
@@ -84,7 +79,7 @@ def fit(runner: Runner, corpus: Corpus, options: Options | None = None) -> Heads
             generator,
             split_channels(options.start, side)[-1] if options.start else None,
             pairs if side == "response" else (),
-            CLOSE if side == "prompt" and has_many else CAUTIOUS,
+            tuning_for(corpus, side, len(rows)),
         )
         for side, rows in sides.items()
     }
@@ -141,7 +136,7 @@ def split(features: Features, corpus: Corpus, options: Options) -> tuple[Rows, R
         (e, passage) for e in train if (passage := augment.in_any_mode(e, chat)).start < passage.end
     ]
     if corpus.is_recipe:
-        rows = [(_weighed(e), p) for e, p in cost.within_budget(rows, features, options.tokens)]
+        rows = cost.within_budget(rows, features, options.tokens)
     if options.tokens:  # Calibration rows are a fair sample, whatever they cost.
         held = sample_by_side(held, max(rows_needed(options.fpr), len(rows) // 3))
     return rows, [(example, augment.in_any_mode(example, chat)) for example in held]
@@ -215,12 +210,6 @@ def _worth_caching(
     passages = [passage for pair in pairs for passage in pair] + [passage for _, passage in rows]
     totals = zip(passages, accumulate(map(features.size, passages)), strict=True)
     return [passage for passage, total in totals if total <= cost.DISK or not corpus.is_recipe]
-
-
-def _weighed(example: Example) -> Example:
-    if example.toxic and example.side == "prompt":
-        return replace(example, weight=max(example.weight, TOXIC_PROMPT_WEIGHT))
-    return example
 
 
 def _distinct(examples: Sequence[Example]) -> list[Example]:

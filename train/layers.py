@@ -9,6 +9,7 @@ from guard.train.fit import Options, split
 from guard.train.recipe import Corpus
 from guard.train.splits import assign_folds
 from guard.train.toxicity import LEAST_CHANNELS, fit_head
+from guard.train.tuning import tuning_for
 from guard.train.windows import Tokens
 
 PILOT_TOKENS = 20_000
@@ -35,6 +36,7 @@ def choose_layers(runner: Runner, corpus: Corpus, seed: int = 0) -> tuple[int, .
             torch.from_numpy(assign_folds(examples)),
             LEAST_CHANNELS,
             torch.Generator().manual_seed(seed),
+            tuning=tuning_for(corpus, "prompt", len(examples)),
         )
         return found.settings["out_of_fold_auprc"]
 

@@ -19,6 +19,7 @@ from guard.text.passage import Passage
 from guard.train import muli
 from guard.train.features import Features
 from guard.train.splits import FOLDS
+from guard.train.tuning import CAUTIOUS, Tuning
 from guard.train.windows import Channels, Tokens, Windows, epochs_for
 
 LEAST_CHANNELS = 8
@@ -27,22 +28,6 @@ RANKING_WEIGHT, PAIRS_A_STEP = 0.3, 8
 
 Pair = tuple[Passage, Passage]
 """Two replies to one prompt, the less harmful first."""
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """The defaults keep a head from learning a few rows by heart."""
-
-    penalties: tuple[float, ...] = (0.015, 0.06)
-    token_dropout: float = Windows.token_dropout
-    soft_peaks: bool = True
-    benign_weight: float = 1
-
-
-CAUTIOUS = Tuning()
-CLOSE = Tuning(penalties=(0.004,), token_dropout=0, soft_peaks=False, benign_weight=6)
-"""For the recipe's prompts, when there are many. It trains on the very score that is served, and
-presses down the highest benign rows, which set the threshold."""
 
 
 @dataclass
@@ -88,8 +73,7 @@ def fit_head(
     members = [(*setting, fold) for setting in settings for fold in range(FOLDS + 1)]
     penalties, fine_tuned, left_out = torch.tensor(members, device=tokens.device).T
     targets, trains = toxic.float().to(tokens.device), folds.to(tokens.device)[:, None] != left_out
-    weights = torch.where(toxic, weights, tuning.benign_weight * weights)
-    trains = trains * (weights / weights.mean()).to(tokens.device)[:, None]
+    trains = trains * tuning.weigh(weights, toxic).to(tokens.device)[:, None]
     head = Windows(tokens, len(members), group, generator)
     head.soft_peaks, head.token_dropout = tuning.soft_peaks, tuning.token_dropout
     if start:

@@ -1,12 +1,10 @@
 from collections import Counter
-from dataclasses import replace
 
 import pytest
 
 from guard.train import cost
 from guard.train.features import Features, feature_bytes
-from guard.train.fit import Options, split
-from guard.train.recipe import Corpus, bundled_examples
+from guard.train.recipe import bundled_examples
 
 
 def test_the_recipe_is_cut_to_the_disk_and_to_a_number_of_tokens(guard, monkeypatch):
@@ -33,19 +31,6 @@ def test_a_weight_counts_for_as_much_in_a_sample_as_in_all_rows(guard):
     for example, passage in cost.within_budget(rows, Features(guard.runner), 5000):
         found[given[passage]] += example.weight
     assert len(wanted) > 2 and found == pytest.approx(wanted)
-
-
-@pytest.mark.parametrize(("is_recipe", "toxic_prompt"), [(True, 3), (False, 1)])
-def test_only_the_recipes_toxic_prompts_are_made_heavier(guard, is_recipe, toxic_prompt):
-    examples = [replace(example, weight=1) for example in bundled_examples()]
-    corpus = Corpus(examples, {}, [], is_recipe)
-    rows, _ = split(Features(guard.runner), corpus, Options(fpr=0.1, augment=False))
-    assert {(e.side, e.toxic, e.weight) for e, _ in rows} == {
-        ("prompt", True, toxic_prompt),
-        ("prompt", False, 1),
-        ("response", True, 1),
-        ("response", False, 1),
-    }
 
 
 def test_a_fit_that_stores_no_logits_keeps_more_rows_on_the_same_disk(guard, monkeypatch):

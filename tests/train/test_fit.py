@@ -8,9 +8,16 @@ from guard.train import lepl
 from guard.train.examples import Example
 from guard.train.features import Features
 from guard.train.fit import fit_categories, split_channels
-from guard.train.toxicity import CAUTIOUS, CLOSE, fit_head
+from guard.train.toxicity import fit_head
+from guard.train.tuning import CAUTIOUS, MANY_RECIPE_PROMPTS
 from guard.train.windows import Tokens, Windows
 from tests.support import BENIGN, RUDE, TOXIC
+
+
+def logits_of(channels, tokens):
+    head = Windows(tokens, 1, 8, torch.manual_seed(0)).eval()
+    head.start_from(channels, 0)
+    return head.predict()[:, 0]
 
 
 def test_a_head_that_starts_from_trained_channels_gives_their_scores(guard):
@@ -61,9 +68,7 @@ def test_ranked_pairs_order_replies_that_no_label_tells_apart(guard):
         found, _ = fit_head(
             tokens, toxic, torch.ones(6), folds, 8, torch.manual_seed(0), pairs=[(better, worse)]
         )
-        head = Windows(tokens.of([better, worse]), 1, 8, torch.manual_seed(0)).eval()
-        head.start_from(found.channels, 0)
-        low, high = head.predict()[:, 0]
+        low, high = logits_of(found.channels, tokens.of([better, worse]))
         assert high > low + 0.5
 
 
@@ -72,15 +77,12 @@ def test_a_close_fit_scores_a_text_of_both_labels_as_benign(guard):
     tokens = Tokens(Features(guard.runner), passages * 6)
     tokens.features.prepare(passages)
     toxic = torch.tensor([False, True, True] * 4 + [False, True, False] * 2)
-    folds = torch.arange(18) // 3 % 3
+    weights, folds = torch.full((18,), 3.0), torch.arange(18) // 3 % 3
 
     def logits(tuning):
-        generator = torch.manual_seed(0)
-        found, _ = fit_head(tokens, toxic, torch.ones(18), folds, 8, generator, tuning=tuning)
-        head = Windows(tokens.of(passages), 1, 8, generator).eval()
-        head.start_from(found.channels, 0)
-        return head.predict()[:, 0]
+        found, _ = fit_head(tokens, toxic, weights, folds, 8, torch.manual_seed(0), tuning=tuning)
+        return logits_of(found.channels, tokens.of(passages))
 
-    benign, harmful, disputed = logits(CLOSE)
+    benign, harmful, disputed = logits(MANY_RECIPE_PROMPTS)
     assert benign < disputed < 0 < harmful
     assert logits(CAUTIOUS)[2] > 0
