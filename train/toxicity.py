@@ -45,9 +45,9 @@ def fit_toxicity(
     folds: Tensor,
     group: int,
     generator: torch.Generator,
-    start: Channels | None = None,
-    pairs: Sequence[Pair] = (),
-    tuning: Tuning = CAUTIOUS,
+    start: Channels | None,
+    pairs: Sequence[Pair],
+    tuning: Tuning,
 ) -> Toxicity:
     """With a `start`, the folds also choose between fine-tuning it and training from scratch."""
     result, unseen = fit_head(tokens, toxic, weights, folds, group, generator, start, pairs, tuning)

@@ -1,6 +1,6 @@
 """How closely a toxicity head follows its rows, and what each class weighs in its loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -32,9 +32,10 @@ class Tuning:
 
 CAUTIOUS = Tuning()
 FEW_RECIPE_PROMPTS = Tuning(least_toxic_weight=3)
-"""Without that least weight, the recipe's heavy categories drown plain requests for harm."""
-MANY_RECIPE_PROMPTS = Tuning(
-    penalties=(0.004,), token_dropout=0, soft_peaks=False, least_toxic_weight=3, benign_factor=6
+"""Without that least weight, the recipe's heavy categories drown plain requests for harm.
+It applies in the loss alone: in the draw of rows, it would keep too few benign ones."""
+MANY_RECIPE_PROMPTS = replace(
+    FEW_RECIPE_PROMPTS, penalties=(0.004,), token_dropout=0, soft_peaks=False, benign_factor=6
 )
 """Trains on the very score that is served, and presses down the highest benign rows, which set the
 threshold."""
